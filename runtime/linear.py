@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,7 +12,9 @@ from torch import Tensor
 from stp.descriptors.assembly import choose_layouts
 from stp.descriptors.irreps import Irreps, IrrepsLike
 from stp.descriptors.linear_maps import BIAS, count_copies, describe_linear, linear_instructions
+from stp.runtime.indices import RowIndex
 from stp.runtime.layer import WeightedLayer, shares
+from stp.runtime.species import Species, aligned, check_table, count_species
 
 
 class Linear(WeightedLayer):
@@ -47,7 +48,9 @@ class Linear(WeightedLayer):
         layout_in: str | None = None,
         layout_out: str | None = None,
     ) -> None:
-        species = _count_species(species, shared_weights)
+        species = None if species is None else count_species(species)
+        if species and not shares(shared_weights):
+            raise ValueError("the rows of a species share its weights, so species needs shared_weights=True")
         source, target, copies = Irreps(irreps_in), Irreps(irreps_out), count_copies(f_in, f_out)
         normalized = linear_instructions(source, target, instructions, biases, path_normalization, copies[0])
         layouts = choose_layouts(layout, layout_in=layout_in, layout_out=layout_out)
@@ -69,7 +72,7 @@ class Linear(WeightedLayer):
         self._add_output_mask(target, (ins.i_out for ins in normalized if all(ins.path_shape)))
 
     def forward(
-        self, features: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, species: Tensor | None = None
+        self, features: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, species: Species | None = None
     ) -> Tensor:
         """The index `species` may also come second, in the place of `weight`."""
         operands, gather, leading = self._arranged(features, weight, bias, species)
@@ -81,30 +84,30 @@ class Linear(WeightedLayer):
     def operands(self, *arguments: Any, **named: Any) -> tuple[Tensor, ...]:
         return self._arranged(*arguments, **named)[0]
 
-    def _call(self, *arguments: Any, **named: Any) -> tuple[tuple[Tensor, ...], dict[int, Tensor] | None]:
+    def _call(self, *arguments: Any, **named: Any) -> tuple[tuple[Tensor, ...], dict[int, Species] | None]:
         return self._arranged(*arguments, **named)[:2]
 
     def _arranged(
-        self, features: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, species: Tensor | None = None
-    ) -> tuple[tuple[Tensor, ...], dict[int, Tensor] | None, Sequence[int] | None]:
+        self, features: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, species: Species | None = None
+    ) -> tuple[tuple[Tensor, ...], dict[int, Species] | None, Sequence[int] | None]:
         """The inputs of `compiled`, its `gather`, and the leading axes if they had to be joined into one."""
         if self.species is None:
             if species is not None:
                 raise ValueError("the call has a species index, but the layer was built without species")
             return self._flat_operands(_flat("x", features, self._axes[:1]), weight, bias), None, None
-        if species is None and isinstance(weight, Tensor) and not weight.is_floating_point():
+        if species is None and _is_index(weight):
             species, weight = weight, None
         if species is None:
             raise ValueError(f"species is missing: each call needs an index of integers from 0 to {self.species - 1}")
-        x, index, leading = _aligned(_flat("x", features, self._axes[:1]), species)
+        x, index, leading = aligned(_flat("x", features, self._axes[:1]), species)
         gather = {position: index for position, name in enumerate(self.compiled.names) if name != "x"}
         return self._flat_operands(x, weight, bias), gather, leading
 
     def _flat_operands(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, ...]:
         weight, bias = self._weights(weight), self._resolve("bias", bias, self.bias_numel)
         if self.species is not None:
-            self._check_table("weight", weight, self._weight_shape)
-            self._check_table("bias", bias, self._bias_shape)
+            check_table("weight", weight, self._weight_shape)
+            check_table("bias", bias, self._bias_shape)
         found = [x]
         if weight is not None:
             found.insert(0, _flat("weight", weight, self._axes))
@@ -113,10 +116,6 @@ class Linear(WeightedLayer):
         if bias is not None:
             found.append(_flat("bias", bias, self._axes[1:]))
         return tuple(found)
-
-    def _check_table(self, name: str, table: Tensor | None, shape: tuple[int, ...]) -> None:
-        if table is not None and table.shape != shape:
-            raise ValueError(f"{name} has shape {tuple(table.shape)}, but species={self.species} needs {shape}")
 
     def extra_repr(self) -> str:
         each = "" if self.species is None else f" for each of {self.species} species"
@@ -129,32 +128,8 @@ class Linear(WeightedLayer):
         return [number for number, ins in enumerate(self.instructions) if ins.i_in != BIAS]
 
 
-def _count_species(species: int | None, shared_weights: bool | None) -> int | None:
-    if species is None:
-        return None
-    if isinstance(species, bool) or not isinstance(species, Integral) or int(species) < 1:
-        raise ValueError(f"species must be a positive integer or None, got {species!r}")
-    if not shares(shared_weights):
-        raise ValueError("the rows of a species share its weights, so species needs shared_weights=True")
-    return int(species)
-
-
-def _aligned(x: Tensor, species: Tensor) -> tuple[Tensor, Tensor, Sequence[int] | None]:
-    """`x` and the index broadcast to one leading axis, and the axes that it stands for if there is any change."""
-    if not isinstance(species, Tensor) or species.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"species must be an int32 or int64 tensor, but is {getattr(species, 'dtype', type(species))}")
-    if not isinstance(x, Tensor) or x.dim() == 0:
-        raise TypeError(f"x must be a tensor with at least one axis, but is {getattr(x, 'shape', type(x))}")
-    if species.dim() == 1 and x.shape[:-1] == species.shape:
-        return x, species, None
-    if any(a != b and a != 1 and b != 1 for a, b in zip(x.shape[:-1][::-1], species.shape[::-1], strict=False)):
-        raise ValueError(
-            f"species has shape {list(species.shape)}, which does not broadcast with the leading axes of x, "
-            f"{list(x.shape[:-1])}"
-        )
-    leading = torch.broadcast_shapes(x.shape[:-1], species.shape)
-    index = species.expand(leading).flatten()
-    return x.expand(*leading, x.shape[-1]).reshape(index.shape[0], x.shape[-1]), index, leading
+def _is_index(given: object) -> bool:
+    return isinstance(given, RowIndex) or (isinstance(given, Tensor) and not given.is_floating_point())
 
 
 def _flat(name: str, tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
