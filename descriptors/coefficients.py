@@ -1,4 +1,4 @@
-"""Clebsch-Gordan coefficients of O(3) in e3nn's real basis, from integer arithmetic."""
+"""Clebsch-Gordan coefficients of O(3) and SO(3) in e3nn's real basis, from integer arithmetic."""
 
 from __future__ import annotations
 
@@ -6,13 +6,22 @@ import functools
 import itertools
 import math
 from fractions import Fraction
+from numbers import Integral
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stp.descriptors.irreps import Irrep
+MAX_DEGREE = 64
 
 _POWERS_OF_I = (1, 1j, -1, -1j)
+
+
+def check_degree(l: int) -> int:
+    if not isinstance(l, Integral) or int(l) < 0:
+        raise ValueError(f"an irrep's degree must be an integer that is not negative, got {l!r}")
+    if l > MAX_DEGREE:
+        raise ValueError(f"an irrep's degree may be at most {MAX_DEGREE}, got {l}")
+    return int(l)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -21,17 +30,17 @@ def clebsch_gordan(l1: int, l2: int, l3: int) -> NDArray[np.float64]:
 
     Each entry is the root of a rational number, rounded once. Entries that vanish are exactly zero.
     """
-    first, second, third = (Irrep(l, 1) for l in (l1, l2, l3))
-    if not third.couples(first, second):
+    l1, l2, l3 = map(check_degree, (l1, l2, l3))
+    if not abs(l1 - l2) <= l3 <= l1 + l2:
         raise ValueError(f"degrees {l1} and {l2} couple to {abs(l1 - l2)} through {l1 + l2}, got {l3}")
-    array = np.zeros((first.dim, second.dim, third.dim))
+    array = np.zeros((2 * l1 + 1, 2 * l2 + 1, 2 * l3 + 1))
     for m1, m2 in itertools.product(range(l1 + 1), range(-l2, l2 + 1)):
         if abs(m1 + m2) > l3 or (m1 == 0 and m2 < 0):
             continue
         # A real entry draws on the complex orders (m1, m2) and (-m1, -m2) alone, and those are equal up to a sign.
         orders = (m1, m2, m1 + m2)
         mirrors = {1: 1, -1: (-1) ** (l1 + l2 + l3)} if any(orders) else {1: 1}
-        size = signed_root(_signed_square(l1, l2, l3, m1, m2) / (third.dim * 2 ** sum(m != 0 for m in orders)))
+        size = signed_root(_signed_square(l1, l2, l3, m1, m2) / ((2 * l3 + 1) * 2 ** sum(m != 0 for m in orders)))
         for n1, n2, n3 in itertools.product(*({m, -m} for m in orders)):
             phase = sum(
                 sign * _phase(l1, s * m1, n1) * _phase(l2, s * m2, n2) * _phase(l3, s * (m1 + m2), n3).conjugate()

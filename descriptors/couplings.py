@@ -1,24 +1,30 @@
-"""The irreps and instructions of the prebuilt tensor products."""
+"""The irreps and instructions of the prebuilt tensor products.
+
+Three irreps may couple in several independent ways. A product with weights has a path for each. One without has a
+path for each copy of the output irrep, which makes it a change of basis.
+"""
 
 from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from stp.descriptors.groups import O3, Group
 from stp.descriptors.instructions import Coupling
-from stp.descriptors.irreps import Irrep, Irreps, IrrepsLike
+from stp.descriptors.irreps import Irrep, Irreps, IrrepsLike, common_group
 
 
 def fully_connected(irreps_in1: IrrepsLike, irreps_in2: IrrepsLike, irreps_out: IrrepsLike) -> Coupling:
     """Every allowed path, with a weight for each triple of channels."""
     first, second, output = Irreps(irreps_in1), Irreps(irreps_in2), Irreps(irreps_out)
+    common_group(irreps_in1=first, irreps_in2=second, irreps_out=output)
     instructions = [
-        (i, j, k, "uvw", True)
+        (i, j, k, "uvw", True, 1.0, n)
         for i, x in enumerate(first)
         for j, y in enumerate(second)
         for k, z in enumerate(output)
-        if z.ir.couples(x.ir, y.ir)
+        for n in range(z.ir.solutions(x.ir, y.ir))
     ]
     return Coupling(first, second, output, instructions)
 
@@ -26,17 +32,18 @@ def fully_connected(irreps_in1: IrrepsLike, irreps_in2: IrrepsLike, irreps_out: 
 def channelwise(irreps_in1: IrrepsLike, irreps_in2: IrrepsLike, filter_ir_out: IrrepsLike | None = None) -> Coupling:
     """One weighted `uvu` path to each output block. Blocks and weights are both sorted by output irrep."""
     first, second = Irreps(irreps_in1), Irreps(irreps_in2)
-    paths = sorted(_products(first, second, filter_ir_out), key=lambda path: path[2])
-    output = Irreps((first[i].mul, ir) for i, _, ir in paths)
-    return Coupling(first, second, output, [(i, j, k, "uvu", True) for k, (i, j, _) in enumerate(paths)])
+    paths = sorted(_products(first, second, filter_ir_out, weighted=True), key=lambda path: path[2])
+    output = Irreps((first[i].mul, ir) for i, _, ir, _ in paths)
+    return Coupling(first, second, output, [(i, j, k, "uvu", True, 1.0, n) for k, (i, j, _, n) in enumerate(paths)])
 
 
 def full(irreps_in1: IrrepsLike, irreps_in2: IrrepsLike, filter_ir_out: IrrepsLike | None = None) -> Coupling:
     """Every pair of channels, with no weights, into sorted output blocks."""
     first, second = Irreps(irreps_in1).simplify(), Irreps(irreps_in2).simplify()
-    paths = _products(first, second, filter_ir_out)
-    output, place, _ = Irreps((first[i].mul * second[j].mul, ir) for i, j, ir in paths).sort()
-    return Coupling(first, second, output, [(i, j, place[k], "uvuv", False) for k, (i, j, _) in enumerate(paths)])
+    paths = _products(first, second, filter_ir_out, weighted=False)
+    output, place, _ = Irreps((first[i].mul * second[j].mul, ir) for i, j, ir, _ in paths).sort()
+    instructions = [(i, j, place[k], "uvuv", False, 1.0, n) for k, (i, j, _, n) in enumerate(paths)]
+    return Coupling(first, second, output, instructions)
 
 
 def elementwise(irreps_in1: IrrepsLike, irreps_in2: IrrepsLike, filter_ir_out: IrrepsLike | None = None) -> Coupling:
@@ -48,23 +55,33 @@ def elementwise(irreps_in1: IrrepsLike, irreps_in2: IrrepsLike, filter_ir_out: I
             f"but '{first}' has {first.num_irreps} and '{second}' has {second.num_irreps}"
         )
     first, second = _cut(first, second), _cut(second, first)
-    keep = _filter(filter_ir_out)
-    paths = [(i, ir) for i, (x, y) in enumerate(zip(first, second, strict=True)) for ir in x.ir * y.ir if keep(ir)]
-    output = Irreps((first[i].mul, ir) for i, ir in paths)
-    return Coupling(first, second, output, [(i, i, k, "uuu", False) for k, (i, _) in enumerate(paths)])
+    keep = _filter(filter_ir_out, common_group(irreps_in1=first, irreps_in2=second))
+    pairs = enumerate(zip(first, second, strict=True))
+    paths = [(i, ir, n) for i, (x, y) in pairs for ir, n in _outputs(x.ir, y.ir, keep, weighted=False)]
+    output = Irreps((first[i].mul, ir) for i, ir, _ in paths)
+    return Coupling(first, second, output, [(i, i, k, "uuu", False, 1.0, n) for k, (i, _, n) in enumerate(paths)])
 
 
-def _products(first: Irreps, second: Irreps, filter_ir_out: IrrepsLike | None) -> list[tuple[int, int, Irrep]]:
-    keep = _filter(filter_ir_out)
-    return [(i, j, ir) for i, x in enumerate(first) for j, y in enumerate(second) for ir in x.ir * y.ir if keep(ir)]
+def _products(
+    first: Irreps, second: Irreps, filter_ir_out: IrrepsLike | None, weighted: bool
+) -> list[tuple[int, int, Irrep, int]]:
+    keep = _filter(filter_ir_out, common_group(irreps_in1=first, irreps_in2=second))
+    pairs = itertools.product(enumerate(first), enumerate(second))
+    return [(i, j, ir, n) for (i, x), (j, y) in pairs for ir, n in _outputs(x.ir, y.ir, keep, weighted)]
 
 
-def _filter(given: IrrepsLike | None) -> Callable[[Irrep], bool]:
+def _outputs(x: Irrep, y: Irrep, keep: Callable[[Irrep], bool], weighted: bool) -> Iterator[tuple[Irrep, int]]:
+    """The irrep and the solution of each path."""
+    count = x.group.solutions if weighted else x.group.copies
+    return ((ir, n) for ir in map(Irrep, x.group.candidates(x, y)) if keep(ir) for n in range(count(x, y, ir)))
+
+
+def _filter(given: IrrepsLike | None, group: Group = O3) -> Callable[[Irrep], bool]:
     if given is None:
         return lambda ir: True
-    if isinstance(given, list):  # where e3nn reads a pair of integers as (l, p)
+    if isinstance(given, list) and group is O3:  # where e3nn reads a pair of integers as (l, p)
         given = [Irrep(item) if isinstance(item, tuple) and isinstance(item[-1], int) else item for item in given]
-    return {block.ir for block in Irreps(given)}.__contains__
+    return {block.ir for block in Irreps(given, group)}.__contains__
 
 
 def _cut(irreps: Irreps, other: Irreps) -> Irreps:

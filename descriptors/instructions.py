@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from stp.descriptors.assembly import choose
-from stp.descriptors.irreps import Irreps
+from stp.descriptors.irreps import Irrep, Irreps, common_group
 
 
 class Connection(NamedTuple):
@@ -34,9 +34,7 @@ CONNECTIONS = {
 }
 
 
-class Instruction(NamedTuple):
-    """A checked instruction. `path_weight` is the whole factor on its Clebsch-Gordan coefficients."""
-
+class _Fields(NamedTuple):
     i_in1: int
     i_in2: int
     i_out: int
@@ -44,6 +42,20 @@ class Instruction(NamedTuple):
     has_weight: bool
     path_weight: float
     path_shape: tuple[int, ...]
+
+
+class Instruction(_Fields):
+    """A checked instruction. `path_weight` is the whole factor on its Clebsch-Gordan coefficients.
+
+    `solution` says which coefficients, where there are several. It is not an item, so that the tuple stays e3nn's.
+    """
+
+    solution = 0
+
+    def scaled(self, path_weight: float) -> Instruction:
+        scaled = self._replace(path_weight=path_weight)
+        vars(scaled).update(vars(self))
+        return scaled
 
 
 class Coupling(NamedTuple):
@@ -58,8 +70,12 @@ class Coupling(NamedTuple):
         u, v, w = self.irreps_in1[i_in1].mul, self.irreps_in2[i_in2].mul, self.irreps_out[i_out].mul
         return {"u": u, "v": v, "w": w, "q": u * (u - 1) // 2}
 
+    def irreps(self, ins: Instruction) -> tuple[Irrep, Irrep, Irrep]:
+        return self.irreps_in1[ins.i_in1].ir, self.irreps_in2[ins.i_in2].ir, self.irreps_out[ins.i_out].ir
+
     def degrees(self, ins: Instruction) -> tuple[int, int, int]:
-        return self.irreps_in1[ins.i_in1].ir.l, self.irreps_in2[ins.i_in2].ir.l, self.irreps_out[ins.i_out].ir.l
+        first, second, output = self.irreps(ins)
+        return first.l, second.l, output.l
 
 
 def normalize_instructions(
@@ -71,6 +87,7 @@ def normalize_instructions(
     path_normalization: str | None = None,
 ) -> list[Instruction]:
     """Check the instructions, and scale each so that inputs of the given variances give outputs of theirs."""
+    common_group(irreps_in1=coupling.irreps_in1, irreps_in2=coupling.irreps_in2, irreps_out=coupling.irreps_out)
     per_irrep = choose("irrep_normalization", irrep_normalization or "component", ("component", "norm", "none"))
     per_path = choose("path_normalization", path_normalization or "element", ("element", "path", "none"))
     var1 = _variances("in1_var", in1_var, coupling.irreps_in1)
@@ -89,7 +106,7 @@ def normalize_instructions(
 
     divisors = path_divisors([ins.i_out for ins in instructions], list(map(variance, instructions)), per_path)
     return [
-        ins._replace(path_weight=math.sqrt(components(ins) / divisor * var_out[ins.i_out] * ins.path_weight))
+        ins.scaled(math.sqrt(components(ins) / divisor * var_out[ins.i_out] * ins.path_weight))
         for ins, divisor in zip(instructions, divisors, strict=True)
     ]
 
@@ -114,21 +131,25 @@ def block_number(where: str, given: Any, operand: str, irreps: Irreps) -> int:
 
 def _checked(coupling: Coupling, number: int, given: Sequence[Any]) -> Instruction:
     where = f"instruction {number}"
-    if not isinstance(given, tuple | list) or len(given) not in (5, 6):
+    if not isinstance(given, tuple | list) or len(given) not in (5, 6, 7):
         raise ValueError(
-            f"{where} must be (i_in1, i_in2, i_out, mode, has_weight[, path_weight]), got {reprlib.repr(given)}"
+            f"{where} must be (i_in1, i_in2, i_out, mode, has_weight[, path_weight[, solution]]), "
+            f"got {reprlib.repr(given)}"
         )
     i_in1 = block_number(where, given[0], "irreps_in1", coupling.irreps_in1)
     i_in2 = block_number(where, given[1], "irreps_in2", coupling.irreps_in2)
     i_out = block_number(where, given[2], "irreps_out", coupling.irreps_out)
     mode, has_weight = choose(f"the mode of {where}", given[3], tuple(CONNECTIONS)), bool(given[4])
-    path_weight = _non_negative(f"the path weight of {where}", given[5] if len(given) == 6 else 1.0)
+    path_weight = _non_negative(f"the path weight of {where}", given[5] if len(given) > 5 else 1.0)
+    solution = given[6] if len(given) > 6 else 0
 
     x, y, output = coupling.irreps_in1[i_in1], coupling.irreps_in2[i_in2], coupling.irreps_out[i_out]
     modes, extents = CONNECTIONS[mode], coupling.extents(i_in1, i_in2, i_out)
     where = f"{where} ({x} x {y} -> {output}, {mode})"
-    if not output.ir.couples(x.ir, y.ir):
+    if not (solutions := output.ir.solutions(x.ir, y.ir)):
         raise ValueError(f"{where}: the product of {x.ir} and {y.ir} does not hold {output.ir}")
+    if not isinstance(solution, Integral) or not 0 <= int(solution) < solutions:
+        raise ValueError(f"{where}: the solution must be from 0 to {solutions - 1}, got {reprlib.repr(solution)}")
     if (modes.y == "u" or "q" in modes.weight) and x.mul != y.mul:
         raise ValueError(f"{where}: the inputs need equal multiplicities")
     if not has_weight and mode in ("uvw", "u<vw"):
@@ -136,7 +157,9 @@ def _checked(coupling: Coupling, number: int, given: Sequence[Any]) -> Instructi
     needed = 1 if mode == "uuw" and not has_weight else math.prod(extents[m] for m in modes.output)
     if output.mul != needed:
         raise ValueError(f"{where}: the output needs multiplicity {needed}")
-    return Instruction(i_in1, i_in2, i_out, mode, has_weight, path_weight, tuple(extents[m] for m in modes.weight))
+    checked = Instruction(i_in1, i_in2, i_out, mode, has_weight, path_weight, tuple(extents[m] for m in modes.weight))
+    checked.solution = int(solution)
+    return checked
 
 
 def _variances(name: str, given: Iterable[float] | None, irreps: Irreps) -> list[float]:

@@ -1,6 +1,6 @@
-"""Irreducible representations of O(3) and their direct sums, in e3nn's notation and order.
+"""Irreducible representations and their direct sums, in e3nn's notation and order. The default group is O(3).
 
-All three classes are tuples with the same content as e3nn's, so each library accepts and equals the other's objects.
+For O(3), all three classes are tuples with the same content as e3nn's, so each library accepts and equals the other's.
 """
 
 from __future__ import annotations
@@ -12,62 +12,88 @@ from collections.abc import Iterable
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
-IrrepLike: TypeAlias = str | tuple[int, int]
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stp import checks
+from stp.descriptors.coefficients import check_degree
+from stp.descriptors.groups import O3, SO3, Element, Group, Label, element_of_angles, element_of_matrix
+from stp.descriptors.invariants import Array, is_invariant
+from stp.operand import LAYOUTS
+
+IrrepLike: TypeAlias = str | Label
 IrrepsLike: TypeAlias = str | Iterable[Any]
 
-MAX_DEGREE = 64
-
-_IRREP = re.compile(r"([0-9]{1,9})\s*([eoy])")
-_BLOCK = re.compile(rf"(?:([0-9]{{1,12}})\s*x\s*)?({_IRREP.pattern})")
+_BLOCK = re.compile(r"(?:([0-9]{1,12})\s*x\s*)?(.*)", re.DOTALL)
 
 
-class Irrep(tuple[int, int]):
-    """A degree `l` and a parity `p`, written "1o" or "2e". "3y" has the parity of the harmonics, (-1)^l.
+class Irrep(tuple[int, Any]):
+    """Of O(3), a degree `l` and a parity `p`, written "1o" or "2e". "3y" has the parity of the harmonics, (-1)^l.
 
-    >>> Irrep("1o") * Irrep(1, -1)
-    (0e, 1e, 2e)
+    With `group`, one of that group's irreps by its name, which for SO(3) is the degree.
+
+    >>> Irrep("1o") * Irrep(1, -1), Irrep(1, group=SO3) * "2"
+    ((0e, 1e, 2e), (1, 2, 3))
     """
 
     __slots__ = ()
 
-    def __new__(cls, l: IrrepLike | int, p: int | None = None) -> Irrep:
-        given = l if p is None else (l, p)
+    def __new__(cls, l: IrrepLike | int, p: int | None = None, *, group: Group | None = None) -> Irrep:
+        given, reader = l if p is None else (l, p), _reader(group)
         match given:
-            case str() if found := _IRREP.fullmatch(_tidy(given)):
-                degree = int(found[1])
-                parity = {"e": 1, "o": -1, "y": (-1) ** degree}[found[2]]
+            case str() | Integral() if label := reader.find(_tidy(str(given))):
+                pass
+            case tuple() | list() if (pair := _pair(given)) and _is_count(pair[0]) and isinstance(pair[1], Group):
+                label = pair[0], pair[1]
             case tuple() | list() if (pair := _pair(given)) and _is_count(pair[0]) and pair[1] in (1, -1):
-                degree, parity = map(int, pair)
+                label = check_degree(pair[0]), int(pair[1])
             case _:
+                pairs = " or (l, p) with l >= 0 and p = 1 or -1" if reader is O3 else ""
                 raise ValueError(
-                    f"expected an irrep such as '1o' or (l, p) with l >= 0 and p = 1 or -1, got {reprlib.repr(given)}"
+                    f"expected an irrep of {reader} such as {reader.example!r}{pairs}, got {reprlib.repr(given)}"
                 )
-        if degree > MAX_DEGREE:
-            raise ValueError(f"an irrep's degree may be at most {MAX_DEGREE}, got {degree}")
-        return super().__new__(cls, (degree, parity))
+        ir = super().__new__(cls, label)
+        if group is not None and ir.group != group:
+            raise ValueError(f"groups cannot be mixed: expected an irrep of {group}, got {_against(ir, group)}")
+        return ir
+
+    @property
+    def group(self) -> Group:
+        return O3 if isinstance(self[1], int) else self[1]
 
     @property
     def l(self) -> int:  # noqa: E743
+        if self.group not in (O3, SO3):
+            raise ValueError(f"expected an irrep of O(3) or SO(3), which has a degree, got {self} of {self.group}")
         return self[0]
 
     @property
     def p(self) -> int:
+        if self.group is not O3:
+            raise ValueError(f"expected an irrep of O(3), which has a parity, got {self} of {self.group}")
         return self[1]
 
     @property
     def dim(self) -> int:
-        return 2 * self.l + 1
+        return self.group.dim(self)
 
     def is_scalar(self) -> bool:
-        return self == (0, 1)
+        return self.dim == 1 and is_invariant(np.ones((1, 1)), [self.group.generators(self)])
 
     def couples(self, first: Irrep, second: Irrep) -> bool:
         """Whether this irrep is in `first * second`."""
-        return self.p == first.p * second.p and abs(first.l - second.l) <= self.l <= first.l + second.l
+        return self.solutions(first, second) > 0
+
+    def solutions(self, first: Irrep, second: Irrep) -> int:
+        """The number of independent products of `first` and `second` into this irrep. At most 1 for O(3) and SO(3)."""
+        if not self.group == first.group == second.group:
+            common_group(first=Irreps(first), second=Irreps(second), output=Irreps(self))
+        return self.group.solutions(first, second, self)
 
     def __mul__(self, other: IrrepLike) -> tuple[Irrep, ...]:  # type: ignore[override]
-        l, p = Irrep(other)
-        return tuple(Irrep(degree, self.p * p) for degree in range(abs(self.l - l), self.l + l + 1))
+        """The irreps in the product, each as many times as it is there."""
+        group, second = self.group, Irrep(other, group=self.group)
+        return tuple(Irrep(ir) for ir in group.candidates(self, second) for _ in range(group.copies(self, second, ir)))
 
     def __rmul__(self, mul: int) -> Irreps:  # type: ignore[override]
         return Irreps([(mul, self)])
@@ -76,7 +102,7 @@ class Irrep(tuple[int, int]):
         return Irreps(self) + other
 
     def __repr__(self) -> str:
-        return f"{self.l}{'e' if self.p == 1 else 'o'}"
+        return self.group.name_of(self)
 
 
 class Block(NamedTuple):
@@ -104,13 +130,16 @@ class Sorted(NamedTuple):
 class Irreps(tuple[Block, ...]):
     """A direct sum of blocks, from a string, one irrep, or a sequence of irreps and (mul, irrep) pairs.
 
-    >>> Irreps("32x0e + 8x1o").dim
-    56
+    Text is read as irreps of O(3), unless `group` says otherwise.
+
+    >>> Irreps("32x0e + 8x1o").dim, Irreps("32x0 + 8x1", SO3).dim
+    (56, 56)
     """
 
     __slots__ = ()
 
-    def __new__(cls, irreps: IrrepsLike | None = None) -> Irreps:
+    def __new__(cls, irreps: IrrepsLike | None = None, group: Group | None = None) -> Irreps:
+        _reader(group)
         if isinstance(irreps, str):
             irreps = irreps.split("+") if _tidy(irreps) else ()
         elif irreps is None:
@@ -119,11 +148,22 @@ class Irreps(tuple[Block, ...]):
             irreps = (irreps,)
         elif not isinstance(irreps, Iterable):
             raise TypeError(f"expected irreps such as '32x0e+8x1o', got {reprlib.repr(irreps)}")
-        return super().__new__(cls, map(_block, irreps))
+        blocks = super().__new__(cls, (_block(given, group) for given in irreps))
+        for _, ir in blocks:
+            if ir.group != blocks.group:
+                raise ValueError(
+                    f"groups cannot be mixed: got {blocks[0].ir} of {blocks.group} and {_against(ir, blocks.group)}"
+                )
+        return blocks
 
     @staticmethod
     def spherical_harmonics(lmax: int, p: int = -1) -> Irreps:
         return Irreps(Irrep(l, p**l) for l in range(lmax + 1))
+
+    @property
+    def group(self) -> Group:
+        """Empty irreps say O(3), but go with any group."""
+        return self[0].ir.group if self else O3
 
     @property
     def dim(self) -> int:
@@ -149,7 +189,7 @@ class Irreps(tuple[Block, ...]):
         return [slice(start, stop) for start, stop in itertools.pairwise(ends)]
 
     def count(self, ir: IrrepLike) -> int:
-        wanted = Irrep(ir)
+        wanted = Irrep(ir, group=self.group) if self else None
         return sum(block.mul for block in self if block.ir == wanted)
 
     def remove_zero_multiplicities(self) -> Irreps:
@@ -161,15 +201,44 @@ class Irreps(tuple[Block, ...]):
         return Irreps((sum(block.mul for block in run), ir) for ir, run in runs)
 
     def sort(self) -> Sorted:
-        """Order the blocks by degree, odd before even, keeping the order of equal irreps."""
+        """Order the blocks by irrep (for O(3) by degree, odd before even), keeping the order of equal irreps."""
         inv = sorted(range(len(self)), key=lambda i: self[i].ir)
         return Sorted(Irreps(self[i] for i in inv), tuple(sorted(range(len(self)), key=inv.__getitem__)), tuple(inv))
 
     def regroup(self) -> Irreps:
         return self.sort().irreps.simplify()
 
+    def transform(self, x: ArrayLike, element: Element, layout: str = "mul_ir") -> Array:
+        """Rows [..., dim] under an element of the group: a product of steps (generator's number, angle or power)."""
+        rows, steps = checks.real_array(x, "x"), list(element)
+        if rows.shape[-1:] != (self.dim,):
+            raise ValueError(f"x has shape {rows.shape}, but {self} needs {self.dim} columns")
+        if (layout := _tidy(str(layout))) not in LAYOUTS:
+            raise ValueError(f"layout must be 'mul_ir' or 'ir_mul', got {layout!r}")
+        matrices = {ir: ir.group.matrix(ir, steps) for ir in {block.ir for block in self}}
+        moved, batch = np.empty(rows.shape), rows.shape[:-1]
+        for (mul, ir), columns in zip(self, self.slices(), strict=True):
+            if layout == "mul_ir":
+                block = rows[..., columns].reshape(*batch, mul, ir.dim) @ matrices[ir].T
+            else:
+                block = matrices[ir] @ rows[..., columns].reshape(*batch, ir.dim, mul)
+            moved[..., columns] = block.reshape(*batch, mul * ir.dim)
+        return moved
+
+    def matrix(self, element: Element, layout: str = "mul_ir") -> Array:
+        """The matrix D for which `transform` is x @ D.T."""
+        return self.transform(np.eye(self.dim), element, layout).T
+
+    def D_from_angles(self, alpha: float, beta: float, gamma: float, k: int = 0, layout: str = "mul_ir") -> Array:
+        """Wigner's matrix for turns about y, x and y, and `k` inversions: e3nn's, for one element."""
+        return self.matrix(element_of_angles(self.group, alpha, beta, gamma, k), layout)
+
+    def D_from_matrix(self, R: ArrayLike, layout: str = "mul_ir") -> Array:
+        """Wigner's matrix for one orthogonal 3 x 3 matrix."""
+        return self.matrix(element_of_matrix(self.group, R), layout)
+
     def __contains__(self, ir: Any) -> bool:
-        wanted = Irrep(ir)
+        wanted = Irrep(ir, group=self.group) if self else None
         return any(block.ir == wanted for block in self)
 
     def __getitem__(self, index: Any) -> Any:
@@ -177,7 +246,7 @@ class Irreps(tuple[Block, ...]):
         return Irreps(found) if isinstance(index, slice) else found
 
     def __add__(self, other: IrrepsLike) -> Irreps:  # type: ignore[override]
-        return Irreps((*self, *Irreps(other)))
+        return Irreps((*self, *Irreps(other, self.group if self else None)))
 
     def __mul__(self, times: int) -> Irreps:  # type: ignore[override]
         return Irreps(tuple(self) * times)
@@ -188,19 +257,47 @@ class Irreps(tuple[Block, ...]):
         return "+".join(map(repr, self))
 
 
-def _block(given: Any) -> Block:
-    if isinstance(given, str):
-        if found := _BLOCK.fullmatch(_tidy(given)):
-            return Block(int(found[1] or 1), Irrep(found[2]))
+def common_group(**operands: Irreps) -> Group:
+    """The one group of the named operands."""
+    (first, irreps), *others = [item for item in operands.items() if item[1]] or [("", Irreps())]
+    for name, other in others:
+        if other.group != irreps.group:
+            raise ValueError(
+                f"groups cannot be mixed: {first} is {irreps} of {irreps.group}, "
+                f"but {name} is {_against(other, irreps.group)}"
+            )
+    return irreps.group
+
+
+def _against(given: Irrep | Irreps, expected: Group) -> str:
+    return f"{given} of {'another group named ' * (given.group.name == expected.name)}{given.group}"
+
+
+def _reader(group: Group | None) -> Group:
+    if group is not None and not isinstance(group, Group):
+        raise TypeError(f"group must be stp.O3, stp.SO3 or another stp.Group, got {reprlib.repr(group)}")
+    return group or O3
+
+
+def _block(given: Any, group: Group | None) -> Block:
+    reader, hint = group or O3, ""
+    if isinstance(given, str) and (found := _BLOCK.fullmatch(_tidy(given))):
+        if label := reader.find(found[2]):
+            return Block(int(found[1] or 1), Irrep(label))
+        if group is None and found[2].isdigit():
+            hint = "; irreps with no parity need Irreps(text, stp.SO3)"
     elif _is_irrep(given):
-        return Block(1, Irrep(given))
+        return Block(1, Irrep(given, group=group))
     elif isinstance(given, tuple | list) and (pair := _pair(given)) and _is_count(pair[0]):
-        return Block(int(pair[0]), Irrep(pair[1]))
-    raise ValueError(f"expected each block of irreps to be like '8x1o' or (8, '1o'), got {reprlib.repr(given)}")
+        return Block(int(pair[0]), Irrep(pair[1], group=group))
+    raise ValueError(
+        f"expected each block of irreps of {reader} to be like '8x{reader.example}' or (8, '{reader.example}'), "
+        f"got {reprlib.repr(given)}{hint}"
+    )
 
 
 def _is_irrep(given: object) -> bool:
-    return isinstance(given, tuple) and hasattr(given, "l") and hasattr(given, "p")
+    return isinstance(given, Irrep) or (isinstance(given, tuple) and hasattr(given, "l") and hasattr(given, "p"))
 
 
 def _is_count(given: Any) -> bool:

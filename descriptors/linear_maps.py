@@ -5,14 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 import reprlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
 from stp import limits
 from stp.descriptors.assembly import Blocks, Path, assemble, choose, choose_layouts
+from stp.descriptors.groups import O3
 from stp.descriptors.instructions import block_number, path_divisors
-from stp.descriptors.irreps import Irreps, IrrepsLike
+from stp.descriptors.irreps import Irreps, IrrepsLike, common_group
 from stp.polynomial import Descriptor
 
 BIAS = -1
@@ -67,10 +69,15 @@ def linear_instructions(
     path_normalization: str,
     copies_in: int,
 ) -> list[LinearInstruction]:
-    """The checked and normalised matrices, then the biases."""
+    """The checked and normalised matrices, then the biases.
+
+    A pair of blocks has one matrix for each endomorphism of its irrep, in a row: two for the complex type.
+    """
+    group = common_group(irreps_in=source, irreps_out=target)
     if instructions is None:
         instructions = [(i, k) for i, x in enumerate(source) for k, z in enumerate(target) if x.ir == z.ir]
     pairs = [_checked(source, target, number, given) for number, given in enumerate(instructions)]
+    pairs = [(i, k) for i, k in pairs for _ in group.endomorphisms(source[i].ir)]
     normalization = choose("path_normalization", path_normalization, ("element", "path"))
     divisors = path_divisors([k for _, k in pairs], [source[i].mul * copies_in for i, _ in pairs], normalization)
     matrices = [
@@ -98,12 +105,17 @@ def describe_linear(
     x, output = map(Blocks.of_irreps, ("x", "output"), (source * copies_in, target * copies_out), layouts)
 
     def paths() -> Iterator[Path]:
+        seen: Counter[tuple[int, int]] = Counter()
         for block, (f, g, ins) in enumerate(itertools.product(range(copies_in), range(copies_out), matrices)):
+            turns = source.group.endomorphisms(source[ins.i_in].ir)
+            turn = seen[ins[:2]] % len(turns)
+            seen[ins[:2]] += 1
             u, w = ins.path_shape
             if u and w:
                 read = x.whole(f * len(source) + ins.i_in, {"u": u}, "i")
-                written = output.whole(g * len(target) + ins.i_out, {"w": w}, "i")
-                yield Path((weight.whole(block, {"u": u, "w": w}), read, written), "", ins.path_weight)
+                written = output.whole(g * len(target) + ins.i_out, {"w": w}, "j" if turn else "i")
+                pieces = weight.whole(block, {"u": u, "w": w}), read, written
+                yield Path(pieces, "ij", ins.path_weight * turns[turn]) if turn else Path(pieces, "", ins.path_weight)
         for block, (g, ins) in enumerate(itertools.product(range(copies_out), biases)):
             if w := ins.path_shape[0]:
                 yield Path((bias.whole(block, {"w": w}), output.whole(g * len(target) + ins.i_out, {"w": w})), "", 1.0)
@@ -129,5 +141,6 @@ def _biased_blocks(target: Irreps, biases: bool | Iterable[bool] | None) -> list
         raise ValueError(f"biases has {len(flags)} entries, but '{target}' has {len(target)} blocks")
     for flag, block in zip(flags, target, strict=True):
         if flag and not block.ir.is_scalar():
-            raise ValueError(f"only 0e blocks can have a bias, but one was asked for {block}")
+            scalar = "0e" if target.group is O3 else "scalar"
+            raise ValueError(f"only {scalar} blocks can have a bias, but one was asked for {block}")
     return [k for k, flag in enumerate(flags) if flag]

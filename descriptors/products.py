@@ -40,8 +40,9 @@ def tensor_product(
     layout_in2: str | None = None,
     layout_out: str | None = None,
 ) -> Descriptor:
-    """e3nn's general product, with instructions `(i_in1, i_in2, i_out, mode, has_weight[, path_weight])`.
+    """e3nn's general product, with instructions `(i_in1, i_in2, i_out, mode, has_weight[, path_weight[, solution]])`.
 
+    `solution` picks among several independent couplings, which O(3) and SO(3) do not have.
     `coefficients` replaces the Clebsch-Gordan arrays of some triples of degrees.
     """
     coupling = Coupling(Irreps(irreps_in1), Irreps(irreps_in2), Irreps(irreps_out), list(instructions))
@@ -93,7 +94,7 @@ def describe_product(
             if 0 in ins.path_shape:
                 continue
             modes, extents = CONNECTIONS[ins.connection_mode], coupling.extents(*ins[:3])
-            array = ins.path_weight * coefficient_array(coupling.degrees(ins), coefficients)
+            array = ins.path_weight * path_coefficients(coupling, ins, coefficients)
             roles = [
                 (weight, weight_block, modes.weight, ""),
                 (x, ins.i_in1, modes.x, "i"),
@@ -109,6 +110,12 @@ def describe_product(
                 yield Path(pieces, COMPONENT_MODES, array, seen.setdefault(pieces[-1], len(seen)))
 
     return assemble([weight, x, y] if weight.size else [x, y], output, paths())
+
+
+def path_coefficients(coupling: Coupling, ins: Instruction, replacements: Coefficients) -> NDArray[np.float64]:
+    if replacements:
+        return coefficient_array(coupling.degrees(ins), replacements)
+    return coupling.irreps_out.group.coefficients(*coupling.irreps(ins), ins.solution)
 
 
 def coefficient_array(degrees: Degrees, replacements: Coefficients) -> NDArray[np.float64]:

@@ -22,7 +22,7 @@ Weights = Tensor | Sequence[Tensor] | None
 
 
 class TensorProduct(WeightedLayer):
-    """A sum of paths, one for each instruction `(i_in1, i_in2, i_out, mode, has_weight[, path_weight])`.
+    """A sum of paths, one for each instruction `(i_in1, i_in2, i_out, mode, has_weight[, path_weight[, solution]])`.
 
     The arguments that tune e3nn's code generator are accepted and have no effect.
 

@@ -59,8 +59,9 @@ class Operand:
 
     @property
     def annotations(self) -> dict[str, str]:
-        """Those that are set, as text."""
-        found = {"name": self.name, "irreps": self.irreps, "layout": self.layout}
+        """Those that are set, as text. The group is named unless it is O(3)."""
+        group = self.irreps.group if self.irreps and self.irreps.group.name != "O(3)" else None
+        found = {"name": self.name, "irreps": self.irreps, "group": group, "layout": self.layout}
         return {key: str(value) for key, value in found.items() if value is not None}
 
     def __repr__(self) -> str:

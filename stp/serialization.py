@@ -15,6 +15,7 @@ from stp.path import Path
 
 if TYPE_CHECKING:
     from stp.descriptor import SegmentedTensorProduct
+    from stp.descriptors.groups import Group
     from stp.polynomial import Descriptor
 
 VERSION = 1
@@ -42,15 +43,18 @@ class Serializable:
 def dumps(descriptor: Any) -> str:
     from stp.polynomial import SegmentedPolynomial  # the classes are built on this module
 
+    writer = _Writer()
     if isinstance(descriptor, SegmentedPolynomial):
         body = {
             "type": POLYNOMIAL,
-            "inputs": [_write_operand(operand) for operand in descriptor.inputs],
-            "outputs": [_write_operand(operand) for operand in descriptor.outputs],
-            "operations": [{**op._asdict(), "product": _write_product(op.product)} for op in descriptor.operations],
+            "inputs": [writer.operand(operand) for operand in descriptor.inputs],
+            "outputs": [writer.operand(operand) for operand in descriptor.outputs],
+            "operations": [{**op._asdict(), "product": writer.product(op.product)} for op in descriptor.operations],
         }
     else:
-        body = {"type": PRODUCT, **_write_product(descriptor)}
+        body = {"type": PRODUCT, **writer.product(descriptor)}
+    if writer.groups:
+        body["groups"] = [group.definition for group in writer.groups]
     text = json.dumps({"version": VERSION, **body}, separators=(",", ":"))
     limits.JSON.check(len(text))
     return text
@@ -72,22 +76,36 @@ def loads(text: str | bytes) -> Descriptor:
         raise ValueError(f"cannot load the saved descriptor: {error}") from None
 
 
-def _write_operand(operand: Operand) -> dict[str, Any]:
-    return {"segments": operand.segments, **operand.annotations}
-
-
 def _write_path(path: Path) -> dict[str, Any]:
     flat = path.coefficients.ravel()
     at = np.flatnonzero(flat)
     return {"indices": path.indices, "shape": path.coefficients.shape, "at": at.tolist(), "values": flat[at].tolist()}
 
 
-def _write_product(product: SegmentedTensorProduct) -> dict[str, Any]:
-    return {
-        "subscripts": product.subscripts,
-        "operands": [_write_operand(operand) for operand in product.operands],
-        "paths": [_write_path(path) for path in product.paths],
-    }
+class _Writer:
+    """Numbers the users' groups, so that a document defines each once."""
+
+    def __init__(self) -> None:
+        self.groups: dict[Any, int] = {}
+
+    def operand(self, operand: Operand) -> dict[str, Any]:
+        written: dict[str, Any] = {"segments": operand.segments, **operand.annotations}
+        if operand.irreps and hasattr(operand.irreps.group, "definition"):
+            written["group"] = self.groups.setdefault(operand.irreps.group, len(self.groups))
+        return written
+
+    def product(self, product: SegmentedTensorProduct) -> dict[str, Any]:
+        return {
+            "subscripts": product.subscripts,
+            "operands": [self.operand(operand) for operand in product.operands],
+            "paths": [_write_path(path) for path in product.paths],
+        }
+
+
+def _read_group(data: Any) -> Group:
+    from stp.descriptors.generated_groups import GeneratedGroup
+
+    return GeneratedGroup.from_definition(*_fields(data, "it", "name", "irreps", "coefficients"))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -122,6 +140,7 @@ class _Reader:
 
     def __init__(self) -> None:
         self.totals = limits.Totals()
+        self.groups: list[Group] = []
 
     def descriptor(self, data: Any) -> Descriptor:
         from stp.polynomial import SegmentedPolynomial
@@ -131,6 +150,7 @@ class _Reader:
         if (version := checks.integer(data.pop("version"), "the version")) != VERSION:
             raise ValueError(f"its format has version {version}, but this release of stp reads version {VERSION}")
         kind = data.pop("type", None)
+        self.groups = _each(data.pop("groups", ()), "group", _read_group)
         if kind == PRODUCT:
             return self.product(data)
         if kind != POLYNOMIAL:
@@ -147,10 +167,21 @@ class _Reader:
         return self.product(product), inputs, output
 
     def operand(self, data: Any) -> Operand:
-        segments, name, irreps, layout = _fields(data, "it", "segments", optional=("name", "irreps", "layout"))
-        if irreps is not None and not isinstance(irreps, str):
+        optional = "name", "irreps", "group", "layout"
+        segments, name, irreps, group, layout = _fields(data, "it", "segments", optional=optional)
+        if (irreps is not None or group is not None) and not isinstance(irreps, str):
             raise ValueError(f"irreps must be text, but are {checks.brief(irreps)}")
-        return Operand(segments, name, irreps, layout)  # type: ignore[arg-type]
+        return Operand(segments, name, irreps if group is None else self.irreps(irreps, group), layout)
+
+    def irreps(self, text: str, group: Any) -> Any:
+        from stp.descriptors.groups import SO3
+        from stp.descriptors.irreps import Irreps
+
+        if group == SO3.name:
+            return Irreps(text, SO3)
+        if type(group) is not int or not 0 <= group < len(self.groups):
+            raise ValueError(f"group must be {SO3.name!r} or a position in 'groups', but is {checks.brief(group)}")
+        return Irreps(text, self.groups[group])
 
     def product(self, data: Any) -> SegmentedTensorProduct:
         from stp.descriptor import SegmentedTensorProduct

@@ -79,3 +79,46 @@ def test_clebsch_gordan_cannot_be_edited_in_the_cache():
 def test_degrees_that_do_not_couple():
     with pytest.raises(ValueError, match="0 through 2, got 3"):
         clebsch_gordan(1, 1, 3)
+
+
+@pytest.fixture
+def float64():
+    """e3nn builds its generators in the default dtype."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+WIDE = "2x0e+0o+3x1o+1e+0x2e+2x2o+3o+4e+5o+12e"
+
+
+@pytest.mark.parametrize("angles", [(0.3, 1.1, -2.0), (4.0, -0.2, 9.0), (0.5, 0.0, 0.7), (0.5, np.pi, 0.7)])
+@pytest.mark.parametrize("k", [0, 1])
+def test_wigner_matrices_equal_e3nn_s(angles, k, float64):
+    expected = o3.Irreps(WIDE).D_from_angles(*torch.tensor(angles), torch.tensor(k)).numpy()
+    matrix = (-1) ** k * o3.angles_to_matrix(*torch.tensor(angles)).numpy()
+    np.testing.assert_allclose(Irreps(WIDE).D_from_angles(*angles, k), expected, rtol=0, atol=1e-12)
+    np.testing.assert_allclose(Irreps(WIDE).D_from_matrix(matrix), expected, rtol=0, atol=1e-12)
+
+
+def test_wigner_matrices_of_a_matrix_in_both_layouts(float64):
+    matrix = -o3.rand_matrix()
+    expected = o3.Irreps(WIDE).D_from_matrix(matrix).numpy()
+    np.testing.assert_allclose(Irreps(WIDE).D_from_matrix(matrix), expected, rtol=0, atol=1e-12)
+    np.testing.assert_allclose(Irreps("2x1o").D_from_matrix(matrix, "ir_mul"), np.kron(matrix, np.eye(2)), atol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda x: x.D_from_matrix(2 * np.eye(3)), "one orthogonal matrix"),
+        (lambda x: x.D_from_angles([0, 1], 0, 0), "one finite number"),
+        (lambda x: x.D_from_angles(np.nan, 0, 0), "one finite number"),
+        (lambda x: x.D_from_angles(0, 0, 0, layout="other"), "layout must be"),
+        (lambda x: x.matrix([(4, 1)]), "is 4, but there are 4"),
+        (lambda x: x.transform(np.ones(4), []), "needs 3 columns"),
+    ],
+)
+def test_bad_group_elements(attempt, message):
+    with pytest.raises(ValueError, match=message):
+        attempt(Irreps("1o"))
