@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from stp import checks, limits
 from stp.descriptor import SegmentedTensorProduct
+from stp.merging import merge_operations
 from stp.operand import Operand
 from stp.serialization import Serializable
 
@@ -66,6 +67,10 @@ class SegmentedPolynomial(Serializable):
                 raise ValueError(f"operand {number} of {what} has size {operand.size}, but {name} has {buffer.size}")
         return Operation(product, inputs, output)
 
+    def merged(self) -> SegmentedPolynomial:
+        """Add up the terms that differ only in the order of their factors. Derivatives come merged."""
+        return _merged(self.inputs, self.outputs, self.operations)
+
     def jvp(self, varied: Sequence[int] | None = None) -> SegmentedPolynomial:
         """Map the inputs, then the tangents of the `varied` ones (by default all), to the outputs' tangents."""
         varied = _chosen(varied, len(self.inputs), "varied")
@@ -76,7 +81,7 @@ class SegmentedPolynomial(Serializable):
             for n, number in enumerate(inputs)
             if number in tangent
         ]
-        return SegmentedPolynomial([*self.inputs, *(self.inputs[n] for n in varied)], self.outputs, operations)
+        return _merged([*self.inputs, *(self.inputs[n] for n in varied)], self.outputs, operations)
 
     def transpose(self, linear: Sequence[int], given: Sequence[int] | None = None) -> SegmentedPolynomial:
         """The adjoint of a polynomial that is linear in the `linear` inputs, taken together.
@@ -98,7 +103,7 @@ class SegmentedPolynomial(Serializable):
             adjoint = product.permute_operands([*others, -1, *swapped])
             operations.append(Operation(adjoint, factors, linear.index(inputs[swapped[0]])))
         operands = [*(self.inputs[n] for n in kept), *(self.outputs[n] for n in given)]
-        return SegmentedPolynomial(operands, [self.inputs[n] for n in linear], operations)
+        return _merged(operands, [self.inputs[n] for n in linear], operations)
 
     def backward(self, wanted: Sequence[int] | None = None, given: Sequence[int] | None = None) -> SegmentedPolynomial:
         """Map the inputs, then the gradients of the `given` outputs, to the gradients of the `wanted` inputs."""
@@ -138,6 +143,12 @@ def as_polynomial(descriptor: Descriptor) -> SegmentedPolynomial:
         )
     *inputs, output = descriptor.operands
     return SegmentedPolynomial(inputs, [output], [(descriptor, range(len(inputs)), 0)])
+
+
+def _merged(
+    inputs: Sequence[Operand], outputs: Sequence[Operand], operations: Iterable[Operation]
+) -> SegmentedPolynomial:
+    return SegmentedPolynomial(inputs, outputs, list(merge_operations(operations)))
 
 
 def _chosen(numbers: Sequence[int] | None, count: int, what: str) -> tuple[int, ...]:
