@@ -101,24 +101,23 @@ class Contraction:
         return assemble([weight, x], output, paths())
 
     def coordinates(self, polynomials: Array, output: int, name: str) -> Array:
-        """Write polynomials of one degree in the basis: a matrix with a row for each form and a column for each of them.
+        """Write polynomials of one degree in the basis, as a column each.
 
-        `polynomials` has an axis over a channel's components for each factor, one for block `output`, and one to list them.
+        They have an axis over a channel's components for each factor, one for block `output`, and one that lists them.
         """
         degree, count = polynomials.ndim - 2, polynomials.shape[-1]
-        rest = symmetrized(polynomials, [0] * degree)
-        found = np.zeros((len(self.basis), count))
-        for number, form in enumerate(self.basis):
-            if (form.output, len(form.factors)) == (output, degree):
-                # The symmetric arrays of the forms are orthogonal.
-                symmetric = symmetrized(self._stacked(form), [0] * degree)
-                support = symmetric.nonzero()
-                values = symmetric[support][:, None]
-                found[number] = (values * rest[support]).sum(0) / np.square(values).sum()
-                rest[support] -= values * found[number]
+        numbers = [n for n, form in enumerate(self.basis) if (form.output, len(form.factors)) == (output, degree)]
+        rest = symmetrized(polynomials, [0] * degree).reshape(-1, count)
+        forms = np.zeros((len(rest), len(numbers)))
+        for column, number in enumerate(numbers):
+            forms[:, column] = symmetrized(self._stacked(self.basis[number]), [0] * degree).ravel()
+        used, found = forms.any(axis=1), np.zeros((len(self.basis), count))
+        found[numbers] = np.linalg.lstsq(forms[used], rest[used], rcond=None)[0]
+        rest[used] -= forms[used] @ found[numbers]
         if not (error := np.abs(rest).max(initial=0)) <= _EQUIVARIANT * np.abs(polynomials).max(initial=0):
             raise ValueError(
-                f"{name} must be equivariant from '{self.source}' to {self.target[output].ir}, but is off by {error:.1e}"
+                f"{name} must be equivariant from '{self.source}' to {self.target[output].ir}, "
+                f"but is off by {error:.1e}"
             )
         return found
 

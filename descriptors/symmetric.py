@@ -1,4 +1,4 @@
-"""A minimal basis of the equivariant polynomials of one channel. Its order and signs give saved weights their meaning."""
+"""A minimal basis of the equivariant polynomials of one channel. It gives saved weights their meaning."""
 
 from __future__ import annotations
 
@@ -15,16 +15,18 @@ from numpy.typing import NDArray
 from stp.descriptors.coefficients import clebsch_gordan
 from stp.descriptors.irreps import Irrep
 from stp.limits import Limit
+from stp.merging import sort_factors
 
 Array = NDArray[np.float64]
 Monomial = tuple[int, ...]
 
 CHOICES = Limit("choices of input blocks and an output block in a symmetric contraction", 20_000)
-COUPLED = Limit("entries in the couplings of a symmetric contraction", 2**26)
+COUPLED = Limit("entries in the couplings of a symmetric contraction", 2**25)
 
-# Of a coupling of norm one, rounding leaves under 1e-14, and what is new is over 1e-3.
-_INDEPENDENT = 1e-7
-_ROUNDING = 1e-13
+# Each lies in a wide gap between rounding and true values, so the basis is the same on every machine.
+_INDEPENDENT = 1e-7  # the part of a coupling of norm one that earlier ones do not span
+_ZERO = 1e-11  # a coefficient of a form of norm one
+_EQUAL = 1e-9  # the relative difference of two ratios of coefficients
 
 
 class Form(NamedTuple):
@@ -75,18 +77,47 @@ def symmetrized(array: Array, blocks: Sequence[int]) -> Array:
     return total / len(orders)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def _forms(irreps: tuple[Irrep, ...], blocks: tuple[int, ...], output: Irrep) -> list[Array]:
-    """Gram-Schmidt on the symmetrised couplings. Other factors have other monomials, so the basis stays sparse."""
+    """The forms of one choice of factors, each with a mean square of one. Other choices have other monomials."""
     kept: list[Array] = []
     for chain in _chains(irreps, output):
         rest = symmetrized(_coupled(irreps, chain), blocks)
         for earlier in kept * 2:  # the second round removes the first one's rounding
             rest -= (rest * earlier).sum() * earlier
-        if (norm := math.sqrt(np.square(rest).sum())) > _INDEPENDENT:
-            kept.append(rest / norm)
-    monomials = [_by_monomial(symmetric, blocks) for symmetric in kept]
-    return [array / math.sqrt(_mean_square(array[..., 0], blocks)) for array in monomials]
+        if np.square(rest).sum() > _INDEPENDENT**2:
+            kept.append(_unit(rest))
+    if not kept:
+        return []
+    equal = [[[axis] for axis, other in enumerate(blocks) if other == block] for block in set(blocks)]
+    forms = np.array([_unit(sort_factors(symmetric, equal)) for symmetric in kept])
+    used = forms.any(axis=0)
+    forms[:, used] = _sparsified(forms[:, used])
+    return [form / math.sqrt(_mean_square(form[..., 0], blocks)) for form in forms]
+
+
+def _sparsified(rows: Array) -> Array:
+    """Subtract from one row a multiple of another, for as long as that removes terms. Terms are what kernels cost."""
+    while True:
+        before = np.count_nonzero(rows)
+        for changed, other in itertools.permutations(range(len(rows)), 2):
+            if (both := (rows[changed] != 0) & (rows[other] != 0)).any():
+                trial = _unit(rows[changed] - _commonest(rows[changed, both] / rows[other, both]) * rows[other])
+                if np.count_nonzero(trial) < np.count_nonzero(rows[changed]):
+                    rows[changed] = trial
+        if np.count_nonzero(rows) == before:
+            return rows
+
+
+def _commonest(values: Array) -> float:
+    """The first of those that occur most often."""
+    ordered, margin = np.sort(values), _EQUAL * np.abs(values)
+    return values[np.argmax(ordered.searchsorted(values + margin) - ordered.searchsorted(values - margin))]
+
+
+def _unit(array: Array) -> Array:
+    scaled = array / math.sqrt(np.square(array).sum())
+    return np.where(np.abs(scaled) > _ZERO, scaled, 0.0)
 
 
 def _chains(irreps: Sequence[Irrep], output: Irrep) -> Iterator[tuple[int, ...]]:
@@ -111,16 +142,7 @@ def _coupled(irreps: Sequence[Irrep], chain: Sequence[int]) -> Array:
     array = np.eye(irreps[0].dim)
     for ir, (before, after) in zip(irreps[1:], itertools.pairwise(chain), strict=True):
         array = np.einsum("...a,abc->...bc", array, clebsch_gordan(before, ir.l, after))
-    return array / math.sqrt(np.square(array).sum())
-
-
-def _by_monomial(symmetric: Array, blocks: Sequence[int]) -> Array:
-    """Move all orders of each monomial's factors to the sorted one."""
-    *factors, component = positions = np.nonzero(np.abs(symmetric) > _ROUNDING)
-    shifts = np.array(blocks)[:, None] * max(symmetric.shape)
-    array = np.zeros(symmetric.shape)
-    np.add.at(array, (*np.sort(factors + shifts, axis=0) - shifts, component), symmetric[positions])
-    return array
+    return _unit(array)
 
 
 def _mean_square(coefficients: Array, blocks: Sequence[int]) -> float:
