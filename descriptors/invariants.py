@@ -34,7 +34,7 @@ def changes(arrays: Array, axes: Sequence[Generators], number: int) -> Array:
     """What one generator, counting the algebra's first, changes in each of the arrays. Each axis is of one irrep."""
 
     def along(axis: int, matrix: Array, array: Array) -> Array:
-        return np.moveaxis(np.tensordot(matrix, array, (1, axis)), 0, axis)
+        return (array.swapaxes(axis, -1) @ matrix.T).swapaxes(axis, -1)
 
     if number < (continuous := len(axes[0].algebra)):
         matrices = [own.algebra[number] for own in axes]

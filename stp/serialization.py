@@ -171,7 +171,8 @@ class _Reader:
         segments, name, irreps, group, layout = _fields(data, "it", "segments", optional=optional)
         if (irreps is not None or group is not None) and not isinstance(irreps, str):
             raise ValueError(f"irreps must be text, but are {checks.brief(irreps)}")
-        return Operand(segments, name, irreps if group is None else self.irreps(irreps, group), layout)
+        read: Any = irreps if group is None else self.irreps(str(irreps), group)
+        return Operand(segments, name, read, layout)
 
     def irreps(self, text: str, group: Any) -> Any:
         from stp.descriptors.groups import SO3
