@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from stp.descriptors.irreps import Irreps
 from stp.polynomial import Descriptor
-from stp.runtime.compiled import Compiled
+from stp.runtime.compiled import Compiled, Index
 
 
 class Layer(nn.Module):
@@ -29,7 +29,7 @@ class Layer(nn.Module):
         """The inputs of `compiled` for a call of the module with these arguments."""
         raise NotImplementedError
 
-    def _call(self, *arguments: Any, **named: Any) -> tuple[tuple[Tensor, ...], dict[int, Tensor] | None]:
+    def _call(self, *arguments: Any, **named: Any) -> tuple[tuple[Tensor, ...], dict[int, Index] | None]:
         """The inputs of `compiled`, and its `gather`."""
         return self.operands(*arguments, **named), None
 
