@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from stp.codegen.emit_runs import emit_runs, named_buffers
 from stp.codegen.factoring import Sum, axes_of
-from stp.codegen.lane_kernel import Bundle, Group, LaneKernel, Prefetch, Write
+from stp.codegen.lane_kernel import Bundle, Computed, Group, LaneKernel, Prefetch, Write
 from stp.codegen.runs import constant_in_run, next_power_of_two
 from stp.codegen.source import Source, address, along, interleaved, join, load, store
 from stp.ir import Access, Batched, Indexed
@@ -120,6 +120,8 @@ class _GroupEmitter:
             for bundle in stage.loads:
                 # Rows past the end matter only to sums along the run.
                 self._load(bundle, ["live"] if group.rows > 1 and group.after else [])
+            for feature in stage.features:
+                self._compute(feature)
             for number, total in stage.values:
                 source.assign(f"t{number}", total, self._input)
             for element, total in stage.sums:
@@ -128,6 +130,15 @@ class _GroupEmitter:
                 self._settle(element)
             for write in stage.writes:
                 self._write(write)
+
+    def _compute(self, feature: Computed) -> None:
+        name = self._input(feature.element)
+        self.source.assign(name, feature.value, self._input)
+        if feature.inverse_root:
+            # Triton's plain float32 root and division are approximate. The limit is the smallest normal number.
+            double = self.kernel.double
+            root = f"1 / tl.sqrt({name})" if double else f"tl.div_rn(1.0, tl.sqrt_rn({name}))"
+            self.source.line(f"{name} = tl.where({name} < {2.0 ** (-1022 if double else -126)}, 0, {root})")
 
     def _add(self, element: Access, total: Sum) -> None:
         """Add a stage's share to an output element, or to a part that is yet to be summed across threads."""

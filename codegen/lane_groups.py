@@ -5,6 +5,7 @@ The constants were measured on an H100 with the convolutions of MACE, NequIP and
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from stp.ir import Program, Term
 from stp.passes import drop_zeros, flatten, merge_terms
 
 MOST_AXES = 3
+JOINED_COLUMNS = 8
 TILE_BYTES = 128  # of a matrix that each row brings, for one thread
 
 
@@ -54,6 +56,8 @@ def schedule(program: Program, owner: int | None, device: Device, itemsize: int)
         flat = drop_zeros(merge_terms(program.with_terms(flatten(term, lane_modes(term))))).terms
         if flat:
             by_extents[flat[0].extents].append(Piece.of(flat))
+    if () in by_extents:
+        by_extents[()] = _join_single_terms(program, by_extents[()])
     classes = [
         (
             paths,
@@ -75,6 +79,19 @@ def schedule(program: Program, owner: int | None, device: Device, itemsize: int)
     groups = [build_group(cut.tiling, pieces) for cut in cuts for pieces in cut.groups]
     limit = round(occupancy.limit * device.registers) if holds and device.ptx and occupancy.limit < 1 else None
     return sorted(groups, key=lambda group: -group.cycles / group.jobs), limit
+
+
+def _join_single_terms(program: Program, paths: Sequence[Piece]) -> list[Piece]:
+    """Lone scalar terms have nothing to factor, so those on neighbouring columns of the widest buffers are joined."""
+
+    def column(path: Piece) -> int:
+        sides = program.inputs, program.outputs
+        places = [(sides[written][access.buffer].size, access.offset) for written, access in path.elements]
+        return max(places)[1] // JOINED_COLUMNS
+
+    single = sorted((path for path in paths if len(path.terms) == 1), key=column)
+    joined = [Piece.join(list(found)) for _, found in itertools.groupby(single, column)]
+    return [path for path in paths if len(path.terms) > 1] + joined
 
 
 def phases(groups: Sequence[Group]) -> tuple[int, ...]:

@@ -38,10 +38,20 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
+class Computed:
+    """A feature of an input."""
+
+    element: Access
+    value: Sum
+    inverse_root: bool
+
+
+@dataclass(frozen=True)
 class Stage:
     """The arithmetic of about one path, the writes that it completes, and loads for it and for later stages."""
 
     loads: tuple[Bundle, ...]
+    features: tuple[Computed, ...]
     values: tuple[tuple[int, Sum], ...]
     sums: tuple[tuple[Access, Sum], ...]
     settled: tuple[Access, ...]  # output elements whose shares so far are now summed across threads

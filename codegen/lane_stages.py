@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from stp.codegen.factoring import axes_of
 from stp.codegen.grouping import Element, Piece
+from stp.codegen.lane_features import separate_features
 from stp.codegen.lane_kernel import Bundle, Group, Prefetch, Stage, Write
 from stp.codegen.lane_tiling import Tiling
 from stp.codegen.runs import scattered
@@ -19,7 +20,8 @@ LINE_BYTES = 128
 LONGEST_BUNDLE = 32
 
 
-def build_group(tiling: Tiling, pieces: Sequence[Piece]) -> Group:
+def build_group(tiling: Tiling, planned: Sequence[Piece]) -> Group:
+    pieces, features = separate_features(tiling.program, planned)
     whole = Piece.join(pieces)
     loaded: dict[Element, int] = {}
     finished: dict[Element, int] = {}
@@ -55,7 +57,8 @@ def build_group(tiling: Tiling, pieces: Sequence[Piece]) -> Group:
         values = tuple(enumerate(expressions.values[start:], start))
         # Where layouts meet, Triton keeps that of the latest load, which should be the largest.
         loads[number].sort(key=lambda bundle: len(axes_of(bundle[0])) > 1)
-        stages.append(Stage(tuple(loads[number]), values, sums, tuple(settled[number]), tuple(writes[number])))
+        written = tuple(settled[number]), tuple(writes[number])
+        stages.append(Stage(tuple(loads[number]), features[number], values, sums, *written))
     return Group(
         axes=tiling.axes,
         rows=tiling.rows,
@@ -69,9 +72,9 @@ def build_group(tiling: Tiling, pieces: Sequence[Piece]) -> Group:
         ),
         steady=frozenset(t.output for t in whole.terms if all(tiling.held(Element(False, f)) for f in t.factors)),
         terms=len(whole.terms),
-        registers=tiling.registers(pieces),
-        instructions=tiling.instructions(pieces),
-        cycles=tiling.cycles(pieces),
+        registers=tiling.registers(planned),
+        instructions=tiling.instructions(planned),
+        cycles=tiling.cycles(planned),
     )
 
 

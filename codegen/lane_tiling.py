@@ -11,6 +11,7 @@ from typing import NamedTuple
 from stp.codegen.device import Device
 from stp.codegen.factoring import Expressions, Sum, Value, axes_of
 from stp.codegen.grouping import Element, Piece, components, fill, pack, peak
+from stp.codegen.lane_features import ancestry
 from stp.codegen.runs import Axis, constant_in_run
 from stp.ir import Access, Batched, Program, Rows
 from stp.passes import drop_zeros, merge_terms
@@ -18,6 +19,7 @@ from stp.passes import drop_zeros, merge_terms
 VECTOR_BYTES = 16  # the widest load of a thread
 # An H100 slows down past about 2,000. SevenNet's gradient took 5.4 ms with all its code running at once, else 2.4.
 MOST_INSTRUCTIONS = 1800
+FEATURE_INSTRUCTIONS = 6
 SPARE_REGISTERS = 24  # that a budget leaves for intermediate values
 # What one multiprocessor of an H100 gets through in a cycle.
 ISSUE_RATE, MEMORY_BYTES, CACHE_BYTES = 2.3, 13, 32
@@ -75,6 +77,8 @@ class Tiling:
     def instructions(self, pieces: Sequence[Piece]) -> int:
         """Of one step."""
         total = 30 + sum(self._arithmetic(piece).instructions for piece in pieces)
+        if any(buffer.features for buffer in self.program.inputs):
+            total += FEATURE_INSTRUCTIONS * len(ancestry(self.program, Piece.join(pieces).elements))
         for element in self._moved(pieces):
             total += 1 + -(-self.weight(element) // self.vector)
             if element.written:
@@ -116,7 +120,9 @@ class Tiling:
         return self.cost(axes_of(element.access)) * self.itemsize // 4
 
     def _moved(self, pieces: Sequence[Piece]) -> set[Element]:
-        return {element for piece in pieces for element in piece.elements if not self.held(element)}
+        elements = frozenset().union(*(piece.elements for piece in pieces))
+        stored = (e for e in elements if e.written or not self.program.inputs[e.access.buffer].computes(e.access))
+        return {element for element in stored if not self.held(element)}
 
     def _measure(self, piece: Piece) -> _Arithmetic:
         expressions = self.expressions()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from numpy.typing import NDArray
 
 from stp.codegen.device import MIB, Device
+from stp.codegen.matmul_features import emit_features
 from stp.codegen.matmul_order import order_products
 from stp.codegen.matmul_polynomials import emit_polynomials
 from stp.codegen.matmul_products import emit_products
@@ -65,6 +66,9 @@ class MatmulPlan:
 def plan_matmul(program: Program, device: Device, itemsize: int) -> MatmulPlan:
     """Plan a normalised program."""
     builder = Builder(program)
+    for number, buffer in enumerate(program.inputs):
+        if buffer.features:
+            emit_features(number, builder)
     dense, polynomials = partition(program.terms)
     emit_products(order_products(dense, builder), builder, strided_stacks=device.runs_triton)
     for terms in polynomials:

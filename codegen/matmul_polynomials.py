@@ -22,8 +22,8 @@ Monomial = tuple[int, ...]  # the slots of its factors
 PADDING = 4  # the runtime may widen the table by one part in this many
 
 
-def emit_polynomials(terms: Sequence[Term], builder: Builder) -> None:
-    """The terms have one coefficient each, and the same modes."""
+def emit_polynomials(terms: Sequence[Term], builder: Builder, into: View | None = None) -> None:
+    """The terms have one coefficient each, and the same modes. `into` takes their sums in place of the outputs."""
     extents = terms[0].extents
     factors = sorted({factor for term in terms for factor in term.factors})
     outputs = sorted({term.output for term in terms}, key=lambda a: (a.buffer, _present(a), a))
@@ -51,6 +51,8 @@ def emit_polynomials(terms: Sequence[Term], builder: Builder) -> None:
     sources = table, *map(builder.constant, (summands, starts, weights)), *loads, *rounds
 
     shape = ROWS, len(outputs), *extents
+    if into:
+        return builder.emit("polynomials", into, *sources)
     if outputs[0].buffer == outputs[-1].buffer:
         target = strided(builder.outputs[outputs[0].buffer], _positions(outputs, extents))
         if target and target.shape == shape and not target.overlaps:

@@ -107,6 +107,7 @@ OPERATIONS = {
     "copy": "{0}",
     "sum": "{0}.sum(leading axes)",
     "multiply": "{0} * {1}",
+    "inverse_root": "1 / sqrt({0}), or 0 at 0",
     "matmul": "{0} @ {1}",
     "gather": "{0}.gather(-1, {1})",
     "scatter": "scatter_columns({0}, {1})",
@@ -148,7 +149,8 @@ class Builder:
         self.steps: list[Step] = []
         self._numbers = itertools.count()
         self._varying: set[Storage] = set()
-        self.inputs = [self._storage("input", n, buffer) for n, buffer in enumerate(program.inputs)]
+        self._stored = [self._storage("input", n, buffer) for n, buffer in enumerate(program.inputs)]
+        self.inputs = list(self._stored)
         self.outputs = [self._storage("output", n, buffer) for n, buffer in enumerate(program.outputs)]
         self._written = {storage: np.zeros(storage.size, bool) for storage in self.outputs if storage.batched}
         self._assigned = {storage: written.copy() for storage, written in self._written.items()}
@@ -216,7 +218,7 @@ class Builder:
             unset = np.flatnonzero(~assigned)
             if unset.size and (storage in used or storage.kind == "output"):
                 before.append(Step("zero", View.whole(storage).narrow(1, int(unset[0]), int(np.ptp(unset)) + 1)))
-        for number, (buffer, storage) in enumerate(zip(self.program.inputs, self.inputs, strict=True)):
+        for number, (buffer, storage) in enumerate(zip(self.program.inputs, self._stored, strict=True)):
             if isinstance(buffer.rows, Indexed) and storage in used:
                 before.append(Step("gather_rows", View.whole(storage), _indexed("input", number, buffer.rows)))
         for number, (buffer, storage) in enumerate(zip(self.program.outputs, self.outputs, strict=True)):

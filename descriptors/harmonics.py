@@ -46,12 +46,16 @@ def spherical_harmonics(
 
     def paths() -> Iterator[Path]:
         for block, (mul, ir) in enumerate(target):
-            scale = math.sqrt({"norm": 1, "component": ir.dim, "integral": ir.dim / (4 * math.pi)}[normalization])
+            scale = harmonic_scale(ir.l, normalization)
             for powers, values in _monomials(ir.l).items():
                 factors = [Piece("x", 0, "", (), axis) for axis, power in enumerate(powers) for _ in range(power)]
                 yield Path((*factors, output.whole(block, {"u": mul}, "k")), "k", scale * values)
 
     return assemble([x], output, paths())
+
+
+def harmonic_scale(l: int, normalization: str) -> float:
+    return math.sqrt({"norm": 1, "component": 2 * l + 1, "integral": (2 * l + 1) / (4 * math.pi)}[normalization])
 
 
 def harmonic_irreps(irreps_out: DegreesLike, irreps_in: IrrepsLike | None = None) -> tuple[Irreps, Irreps]:

@@ -16,7 +16,7 @@ from stp.codegen.device import Device, named_device
 from stp.codegen.plan import Plan
 from stp.codegen.planner import BACKENDS, plan
 from stp.ir import BATCHED, SHARED, Sizes, encode_rows
-from stp.lower import lower
+from stp.lower import Recurrence, lower
 from stp.passes import normalize
 from stp.polynomial import Descriptor, as_polynomial
 from stp.runtime.devices import TRITON_DEVICES, limits
@@ -52,7 +52,7 @@ class _Known(NamedTuple):
 class Compiled(torch.nn.Module):
     """A descriptor as a differentiable function of its inputs. Later edits to the descriptor do not reach it."""
 
-    def __init__(self, descriptor: Descriptor, backend: str = "auto") -> None:
+    def __init__(self, descriptor: Descriptor | Recurrence, backend: str = "auto") -> None:
         super().__init__()
         self.backend = backend.strip().lower() if isinstance(backend, str) else backend
         if self.backend not in BACKENDS:
@@ -61,7 +61,7 @@ class Compiled(torch.nn.Module):
         self._build()
 
     def _build(self) -> None:
-        polynomial = as_polynomial(self._descriptor)
+        polynomial = self._descriptor if isinstance(self._descriptor, Recurrence) else as_polynomial(self._descriptor)
         if not polynomial.inputs:
             raise ValueError("a descriptor needs an input to be compiled: it gives the batch, dtype and device")
         self._routine = Routine.of(normalize(lower(polynomial)), self.backend)
@@ -87,7 +87,7 @@ class Compiled(torch.nn.Module):
         self._build()
 
     @property
-    def descriptor(self) -> Descriptor:
+    def descriptor(self) -> Any:
         return copy.copy(self._descriptor)
 
     def extra_repr(self) -> str:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from stp import descriptors
-from stp.descriptors.assembly import choose_layouts
-from stp.descriptors.harmonics import DegreesLike, harmonic_irreps
-from stp.descriptors.irreps import IrrepsLike
+from stp.descriptors.assembly import choose, choose_layouts
+from stp.descriptors.harmonic_recurrence import HarmonicRecurrence
+from stp.descriptors.harmonics import NORMALIZATIONS, DegreesLike, harmonic_irreps
+from stp.descriptors.irreps import Irreps, IrrepsLike
+from stp.polynomial import Descriptor
+from stp.runtime.compiled import Compiled
 from stp.runtime.layer import Layer
 from stp.runtime.tracing import KEPT, constant_when_traced, keep
 
@@ -21,6 +23,7 @@ class SphericalHarmonics(Layer):
 
     At the origin both give the polynomials' values: zero for every degree above 0.
 
+    >>> import torch
     >>> SphericalHarmonics([0, 1], normalize=True, normalization="norm")(torch.tensor([0.0, 0.0, 2.0]))
     tensor([1., 0., 0., 1.])
     """
@@ -38,20 +41,29 @@ class SphericalHarmonics(Layer):
         layout_out: str | None = None,
     ) -> None:
         source, target = harmonic_irreps(irreps_out, irreps_in)
-        descriptor = descriptors.spherical_harmonics(
-            target, normalization, source, layout=layout, layout_in=layout_in, layout_out=layout_out
-        )
-        super().__init__(descriptor, backend)
+        layouts = choose_layouts(layout, layout_in=layout_in, layout_out=layout_out)
+        super().__init__(_recurrence(source, target, normalize, normalization, layouts[1]), backend)
         self.irreps_in, self.irreps_out = source, target
-        self.layout_in, self.layout_out = choose_layouts(layout, layout_in=layout_in, layout_out=layout_out)
+        self.layout_in, self.layout_out = layouts
         self.normalize, self.normalization = normalize, normalization
 
+    @property
+    def descriptor(self) -> Descriptor:
+        """The polynomials, without the normalising of `x`."""
+        layouts = {"layout_in": self.layout_in, "layout_out": self.layout_out}
+        return descriptors.spherical_harmonics(self.irreps_out, self.normalization, self.irreps_in, **layouts)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Version 0.1 saved the polynomials, and normalised outside them.
+        recurrence = _recurrence(self.irreps_in, self.irreps_out, self.normalize, self.normalization, self.layout_out)
+        self.compiled = Compiled(recurrence, self.compiled.backend)
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.compiled(*self.operands(x))
+        return self.compiled(x)
 
     def operands(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        # Anything but a float tensor goes on unchanged, for `compiled` to refuse.
-        return (_unit(x) if self.normalize and isinstance(x, Tensor) and x.is_floating_point() else x,)
+        return (x,)
 
     def extra_repr(self) -> str:
         return f"{self.irreps_out}, normalize={self.normalize}, normalization={self.normalization!r}"
@@ -73,7 +85,6 @@ def _build(*arguments: Any, **options: Any) -> str:
     return keep(f"harmonics {arguments} {options}", lambda: SphericalHarmonics(*arguments, **options))
 
 
-def _unit(x: Tensor) -> Tensor:
-    """x / |x|, and zero at the origin. The norm is taken elsewhere there, as its derivatives would be NaN."""
-    at_origin = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True) == 0
-    return x / torch.linalg.vector_norm(x + at_origin, dim=-1, keepdim=True)
+def _recurrence(source: Irreps, target: Irreps, normalize: bool, normalization: str, layout: str) -> HarmonicRecurrence:
+    normalization = choose("normalization", normalization, NORMALIZATIONS)
+    return HarmonicRecurrence(source, target, bool(normalize), normalization, layout)

@@ -146,6 +146,11 @@ def _multiply(scale: float, accumulate: bool, target: Tensor, left: Tensor, righ
             target.mul_(scale)
 
 
+def _inverse_root(scale: float, accumulate: bool, target: Tensor, source: Tensor) -> None:
+    vanishes = source < torch.finfo(source.dtype).tiny
+    torch.sqrt(source, out=target).reciprocal_().masked_fill_(vanishes, 0)
+
+
 def _matmul(scale: float, accumulate: bool, target: Tensor, left: Tensor, right: Tensor) -> None:
     beta = int(accumulate)
     if target.dim() == 3:
@@ -229,6 +234,7 @@ OPERATIONS: dict[str, Callable[..., None]] = {
     "copy": _copy,
     "sum": _sum,
     "multiply": _multiply,
+    "inverse_root": _inverse_root,
     "matmul": _matmul,
     "gather": _gather,
     "scatter": _scatter,

@@ -11,16 +11,21 @@ from typing import Any
 _MODULES = {
     "codegen.device": ["Device"],
     "descriptor": ["SegmentedTensorProduct"],
+    "descriptors.from_cuequivariance": ["from_cuequivariance"],
+    "descriptors.groups": ["Group", "O3", "SO3"],
     "descriptors.irreps": ["Irrep", "Irreps"],
     "evaluator": ["evaluate"],
     "operand": ["Operand"],
     "polynomial": ["Operation", "SegmentedPolynomial"],
     "runtime.compiled": ["Compiled", "compile"],
+    "runtime.contraction": ["SymmetricContraction"],
     "runtime.convolution": ["Convolution", "Graph"],
     "runtime.radial": ["Radial"],
     "runtime.from_e3nn": ["from_e3nn"],
     "runtime.harmonics": ["SphericalHarmonics", "spherical_harmonics"],
     "runtime.linear": ["Linear"],
+    "runtime.rotation": ["Rotation"],
+    "runtime.square": ["TensorSquare"],
     "runtime.products": [
         "ChannelwiseTensorProduct",
         "ElementwiseTensorProduct",
@@ -30,7 +35,7 @@ _MODULES = {
     ],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
-__all__ = ["descriptors", *_HOMES]
+__all__ = ["descriptors", "testing", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from stp.ir import Access, Program, Term
+from stp.ir import Access, Buffer, Program, Term
 from stp.passes import normalize
 
 
@@ -16,7 +16,7 @@ def jvp(program: Program, varied: Sequence[int]) -> Program:
         replace(term, factors=(*others, replace(factor, buffer=tangent[factor.buffer])))
         for term, factor, others in _product_rule(program, varied)
     )
-    inputs = program.inputs + tuple(program.inputs[buffer] for buffer in varied)
+    inputs = program.inputs + _stored(program, varied)
     return normalize(Program(inputs, program.outputs, tuple(terms)))
 
 
@@ -37,12 +37,31 @@ def vjp(program: Program, wanted: Sequence[int], given: Sequence[int]) -> Progra
         if term.output.buffer in cotangent
     )
     inputs = program.inputs + tuple(program.outputs[buffer] for buffer in given)
-    return normalize(Program(inputs, tuple(program.inputs[buffer] for buffer in wanted), tuple(terms)))
+    return normalize(Program(inputs, _stored(program, wanted), tuple(terms)))
 
 
 def _product_rule(program: Program, buffers: Sequence[int]) -> Iterator[tuple[Term, Access, tuple[Access, ...]]]:
-    """Every use of one of these inputs: its term, the factor, and the term's other factors."""
+    """Every use of one of these inputs: its term, the factor, and the term's other factors.
+
+    A feature counts as uses of the stored columns, with its slopes among the other factors.
+    """
     for term in program.terms:
         for n, factor in enumerate(term.factors):
-            if factor.buffer in buffers:
-                yield term, factor, term.factors[:n] + term.factors[n + 1 :]
+            if factor.buffer not in buffers:
+                continue
+            buffer, others = program.inputs[factor.buffer], term.factors[:n] + term.factors[n + 1 :]
+            if not buffer.computes(factor):
+                yield term, factor, others
+                continue
+            for stored, slope in enumerate(buffer.feature(factor).slopes):
+                for scale, columns in slope:
+                    scaled = replace(term, coefficients=tuple((at, scale * value) for at, value in term.coefficients))
+                    yield (
+                        scaled,
+                        replace(factor, offset=stored),
+                        (*others, *(replace(factor, offset=c) for c in columns)),
+                    )
+
+
+def _stored(program: Program, inputs: Sequence[int]) -> tuple[Buffer, ...]:
+    return tuple(replace(program.inputs[number], features=()) for number in inputs)

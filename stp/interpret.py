@@ -20,7 +20,7 @@ def interpret(
             return np.asarray(indices[buffer.rows.index], dtype=np.int64)
         return np.zeros(sizes.batch, np.int64) if isinstance(buffer.rows, Shared) else np.arange(sizes.batch)
 
-    arrays = [np.asarray(x, np.float64)[rows(buffer)] for x, buffer in zip(inputs, program.inputs, strict=True)]
+    arrays = [_extended(np.asarray(x, np.float64)[rows(b)], b) for x, b in zip(inputs, program.inputs, strict=True)]
     outputs = [np.zeros((sizes.rows(buffer), buffer.size)) for buffer in program.outputs]
     for term in program.terms:
         channels = (1,) * (len(term.extents) - term.rank)
@@ -32,3 +32,12 @@ def interpret(
         where = np.broadcast_arrays(row, term.output.positions(term.extents), product)[:2]
         np.add.at(outputs[term.output.buffer], tuple(where), product)
     return outputs
+
+
+def _extended(stored: NDArray[np.float64], buffer: Buffer) -> NDArray[np.float64]:
+    array = np.pad(stored, [(0, 0), (0, len(buffer.features))])
+    for column, feature in enumerate(buffer.features, buffer.size):
+        array[:, column] = sum(scale * array[:, columns].prod(1) for scale, columns in feature.value)
+        if feature.inverse_root:
+            array[:, column] = np.where(array[:, column] == 0, np.inf, array[:, column]) ** -0.5
+    return array

@@ -13,7 +13,7 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,10 +40,37 @@ Rows = Batched | Shared | Indexed
 BATCHED, SHARED = Batched(), Shared()
 
 
+Polynomial = tuple[tuple[float, tuple[int, ...]], ...]  # of a row: coefficients, and the columns that each multiplies
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A column of an input that is computed from the columns before it. Recurrences and norms are written so."""
+
+    value: Polynomial
+    slopes: tuple[Polynomial, ...]  # its derivative by each stored column, in terms of any columns
+    inverse_root: bool = False  # whether it is 1 / sqrt(value) instead, and zero where the value vanishes
+
+
 @dataclass(frozen=True)
 class Buffer:
     size: int
     rows: Rows = BATCHED
+    features: tuple[Feature, ...] = ()  # the columns after the `size` stored ones; their accesses have no strides
+
+    def computes(self, access: Access) -> bool:
+        return access.offset >= self.size
+
+    def feature(self, access: Access) -> Feature:
+        return self.features[access.offset - self.size]
+
+    def definition(self, access: Access) -> tuple[Term, ...]:
+        """The terms that add up to a feature's value. Their output is the feature, in this same buffer."""
+        extents = (1,) * len(access.strides)
+        return tuple(
+            Term(access, tuple(replace(access, offset=column) for column in columns), extents, (((), coefficient),))
+            for coefficient, columns in self.feature(access).value
+        )
 
 
 @dataclass(frozen=True, order=True)
@@ -110,14 +137,15 @@ class Program:
 
     @property
     def degree(self) -> int:
-        return max((len(term.factors) for term in self.terms), default=0)
+        """The most stored factors in a term."""
+        return max((sum(not self.inputs[f.buffer].computes(f) for f in t.factors) for t in self.terms), default=0)
 
     def with_terms(self, terms: Iterable[Term]) -> Program:
         return replace(self, terms=tuple(terms))
 
     def with_rows(self, inputs: Sequence[Rows], outputs: Sequence[Rows]) -> Program:
         def rebind(buffers: Sequence[Buffer], rows: Sequence[Rows]) -> tuple[Buffer, ...]:
-            return tuple(Buffer(buffer.size, kind) for buffer, kind in zip(buffers, rows, strict=True))
+            return tuple(replace(buffer, rows=kind) for buffer, kind in zip(buffers, rows, strict=True))
 
         return Program(rebind(self.inputs, inputs), rebind(self.outputs, outputs), self.terms)
 
@@ -149,7 +177,10 @@ def decode_rows(code: int) -> Rows:
 
 def dumps(program: Program) -> str:
     """The program as text that holds numbers only. Equal programs give equal text."""
-    sides = [[(b.size, encode_rows(b.rows)) for b in side] for side in (program.inputs, program.outputs)]
+    sides = [
+        [(b.size, encode_rows(b.rows), *((f.value, f.slopes, int(f.inverse_root)) for f in b.features)) for b in side]
+        for side in (program.inputs, program.outputs)
+    ]
     terms = [([(a.buffer, a.offset, a.strides) for a in t.accesses], t.extents, t.coefficients) for t in program.terms]
     return json.dumps([*sides, terms], separators=(",", ":"))
 
@@ -160,11 +191,18 @@ def loads(text: str) -> Program:
     def integers(values: Iterable[int]) -> tuple[int, ...]:
         return tuple(map(int, values))
 
+    def polynomial(monomials: Iterable[Any]) -> Polynomial:
+        return tuple((float(coefficient), integers(columns)) for coefficient, columns in monomials)
+
+    def buffer(size: int, rows: int, *listed: Any) -> Buffer:
+        features = (Feature(polynomial(v), tuple(map(polynomial, slopes)), bool(root)) for v, slopes, root in listed)
+        return Buffer(int(size), decode_rows(int(rows)), tuple(features))
+
     *sides, listed = json.loads(text)
-    inputs, outputs = (tuple(Buffer(int(size), decode_rows(int(rows))) for size, rows in side) for side in sides)
+    inputs, outputs = (tuple(buffer(*fields) for fields in side) for side in sides)
     terms = []
     for accesses, extents, entries in listed:
-        output, *factors = (Access(int(buffer), int(offset), integers(strides)) for buffer, offset, strides in accesses)
+        output, *factors = (Access(int(number), int(offset), integers(strides)) for number, offset, strides in accesses)
         coefficients = tuple((integers(position), float(value)) for position, value in entries)
         terms.append(Term(output, tuple(factors), integers(extents), coefficients))
     return Program(inputs, outputs, tuple(terms))

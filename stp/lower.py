@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from stp.ir import Access, Buffer, Program, Term, sparse
-from stp.operand import Shape
+from stp.operand import Operand, Shape
 from stp.polynomial import Descriptor, Operation, as_polynomial
 
 
-def lower(descriptor: Descriptor) -> Program:
+class Recurrence(ABC):
+    """Stands in for a descriptor where the program has features, which no sum of products can say."""
+
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+
+    @abstractmethod
+    def program(self) -> Program: ...
+
+
+def lower(descriptor: Descriptor | Recurrence) -> Program:
     """The equal program, with every buffer batched, and not yet normalised."""
+    if isinstance(descriptor, Recurrence):
+        return descriptor.program()
     polynomial = as_polynomial(descriptor)
     return Program(
         tuple(Buffer(operand.size) for operand in polynomial.inputs),
