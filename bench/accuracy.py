@@ -107,7 +107,10 @@ def _sample(instance: Instance) -> tuple[Tensor, Tensor]:
 
 def _row_size(instance: Instance) -> int:
     """About how many numbers e3nn holds for each row."""
-    problem = instance.problem
+    problem, degree = instance.problem, instance.case.degree
+    if degree:
+        channels = problem.in1[0].mul
+        return 2 * degree * channels * math.comb(problem.in1.dim // channels + degree, degree)
     pairs = problem.in1.dim * max(1, problem.in2.dim, instance.case.species)
     return pairs + problem.out.dim + problem.weights * (not instance.case.shared)
 

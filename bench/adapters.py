@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bench.cases import Case
+from bench.contraction import fitted_weights
 from bench.problem import Call, Graph, Indices, Instance, Operand, Problem, differentiate
 from bench.variants import Variant
 
@@ -24,7 +26,7 @@ class Runner:
     """Prepares an instance's indices, and gives the function to time."""
     layout: str = "mul_ir"
     reorder: dict[str, Reorder] = field(default_factory=dict)
-    """Permutations from e3nn's order to the library's, by operand."""
+    """Permutations from e3nn's order to the library's, by operand; for a peer's contraction, a change of basis."""
     scale: float = 1.0
     """What the library's results must be multiplied by to equal e3nn's."""
 
@@ -55,7 +57,7 @@ def build(variant: Variant, problem: Problem, device: torch.device) -> Runner:
     }
     runner = builders[variant.library.name](variant, problem, device)
     runner.layout = variant.layout
-    if problem.case.species and builders[variant.library.name] is not _e3nn:
+    if problem.case.species and problem.case.kind == "linear" and builders[variant.library.name] is not _e3nn:
         # The product with a one-hot counts every species as an input when it normalises.
         runner.reorder, runner.scale = {"weight": problem.by_species}, problem.case.species**-0.5
     return runner
@@ -73,6 +75,7 @@ def stp_module(problem: Problem, layout: str, backend: str = "auto") -> Any:
         "full": lambda: stp.FullTensorProduct(case.in1, case.in2, kept, **common),
         "linear": lambda: stp.Linear(case.in1, case.out, species=case.species or None, **options),
         "harmonics": lambda: stp.SphericalHarmonics(problem.out.ls, True, "component", **common),
+        "contraction": lambda: stp.SymmetricContraction(case.in1, case.out, case.degree, case.species, **common),
     }
     return builders[case.kind]()
 
@@ -81,6 +84,9 @@ def _stp(variant: Variant, problem: Problem, device: torch.device) -> Runner:
     import stp
 
     case, module = problem.case, stp_module(problem, variant.layout).to(device)
+    if case.kind == "contraction":
+        by_species = {"weight": lambda flat: flat.view(case.species, -1)}
+        return Runner(lambda index: lambda x, weight: module(x, index, weight), reorder=by_species)
     if case.species:
         return Runner(lambda index: functools.partial(module, species=index))
     if not case.on_graph:
@@ -123,6 +129,9 @@ def _cuequivariance(variant: Variant, problem: Problem, device: torch.device) ->
         return Runner(lambda _: harmonics)
 
     in1, in2, out = (cue.Irreps(O3_e3nn, str(irreps)) for irreps in (problem.in1, problem.in2, problem.out))
+    if case.kind == "contraction":
+        options = {"layout": getattr(cue, variant.layout), "device": device, "dtype": dtype, "method": variant.method}
+        return _cuequivariance_contraction(case, cuet.SymmetricContraction(in1, out, case.degree, 1, **options))
     kept = [ir for _, ir in out]
     descriptor = {
         "uvu": lambda: cue.descriptors.channelwise_tensor_product(in1, in2, kept),
@@ -166,6 +175,16 @@ def _cuequivariance(variant: Variant, problem: Problem, device: torch.device) ->
         return lambda x, y, w: back(polynomial([w, first(x), second(y)])[0])
 
     return Runner(bind_species if case.species else bind, reorder={"weight": torch.atleast_2d})
+
+
+def _cuequivariance_contraction(case: Case, module: Any) -> Runner:
+    """The steps of the module's own call, with weights that are passed in."""
+
+    def bind(index: Tensor) -> Call:
+        gather = {0: index.int()}
+        return lambda x, w: module.transpose_out(module.f([w, module.transpose_in(x)], input_indices=gather)[0])
+
+    return Runner(bind, reorder={"weight": fitted_weights(case, lambda w, x: module.etp.polynomial(w, x)[0])})
 
 
 def _openequivariance(variant: Variant, problem: Problem, device: torch.device) -> Runner:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Literal
 
-Kind = Literal["uvu", "uvw", "full", "linear", "harmonics"]
+Kind = Literal["uvu", "uvw", "full", "linear", "harmonics", "contraction"]
 ROWS = 50_000
 EDGES = 235_984
 
@@ -25,7 +25,11 @@ class Case:
     radial: int = 0
     """The width of the layer that the weights come from, if they come from one."""
     species: int = 0
-    """For a linear layer, the number of sets of weights, of which each row picks one at random."""
+    """The number of sets of weights, of which each row picks one at random."""
+    one_species: bool = False
+    """Every row picks the first set instead."""
+    degree: int = 0
+    """Of a contraction."""
     rival: str = ""
     """The library expected to be fastest. Only headline cases have one, and they run first."""
 
@@ -65,6 +69,11 @@ def _nequip(mul: int, lmax: int) -> tuple[str, str, str]:
 
 def _layer(nodes: str, lmax: int, parities: str = "") -> tuple[str, str, str]:
     return nodes, harmonics(lmax, 1, parities), harmonics(lmax, 1, parities)
+
+
+def _contraction(name: str, mul: int, lmax_in: int, lmax_out: int, degree: int) -> Case:
+    source, target = harmonics(lmax_in, mul), harmonics(lmax_out, mul)
+    return Case("contraction", name, "contraction", source, "", target, 10_000, shared=True, species=89, degree=degree)
 
 
 _TETRIS = "64x0e+24x1e+24x1o+16x2e+16x2o"
@@ -109,12 +118,23 @@ _CASES = [
     Case("linear", "mace-out", "linear", "384x0e+640x1o+640x2e+512x3o", "", harmonics(3, 128), 10_000, shared=True),
     Case("linear", "3000x0e", "linear", "3000x0e", "", "3000x0e", ROWS, shared=True),
     Case("linear", "mace-skip", "linear", harmonics(1, 128), "", harmonics(1, 128), ROWS, shared=True, species=89),
-    *(Case("harmonics", f"l{l}", "harmonics", "1o", "", harmonics(l), 1_000_000) for l in (1, 2, 3, 4, 6, 8, 10)),
+    *(Case("harmonics", f"l{l}", "harmonics", "1o", "", harmonics(l), 1_000_000) for l in (1, 2, 3, 4, 6, 8, 10, 12)),
+    _contraction("mace-medium", 128, 3, 1, degree=3),
+    _contraction("mace-large", 128, 3, 2, degree=3),
+    replace(_contraction("mace-medium-one-species", 128, 3, 1, degree=3), one_species=True),
+    _contraction("quartic-50", 50, 2, 1, degree=4),
 ]
 _RIVALS = {
     "luna": ["convolution/mace-*", "convolution/sevennet-l3i5*", "fully-connected/mace-large"],
     "openequivariance": ["fully-connected/tetris-1", "fully-connected/diffdock-l2*", "32x0e-per-row"],
-    "cuequivariance": ["channelwise/mace-large", "unequal", "32x012-squared", "mace-out", "mace-skip"],
+    "cuequivariance": [
+        "channelwise/mace-large",
+        "unequal",
+        "32x012-squared",
+        "mace-out",
+        "mace-skip",
+        "contraction/mace-*",
+    ],
     "e3nn": ["3000x0e"],
     "sphericart": ["l3", "l10"],
 }

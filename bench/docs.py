@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from bench import backends, graphs, plots, report
-from bench.cases import CASES
+from bench.cases import CASES, Case
 from bench.results import Results
 
 ROOT = Path(__file__).parent.parent
@@ -13,12 +13,13 @@ STUDIES = {study.NAME: study.section for study in (backends, graphs)}
 """Runs with these names are not comparisons with peers, and have sections of their own."""
 
 
+def _second(case: Case) -> str:
+    return f"{case.species} species" + f", degree {case.degree}" * bool(case.degree) if case.species else case.in2
+
+
 def _cases() -> str:
     header = ["Case", "x", "y", "Output, or irreps kept", "Rows", "Radial width"]
-    body = [
-        [c.id, c.in1, f"{c.species} species" if c.species else c.in2, c.out, f"{c.batch:,}", str(c.radial or "")]
-        for c in CASES
-    ]
+    body = [[c.id, c.in1, _second(c), c.out, f"{c.batch:,}", str(c.radial or "")] for c in CASES]
     return "## Cases\n\n" + report.grid(header, body) + "\n"
 
 

@@ -15,6 +15,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from bench.cases import Case, crystal
+from bench.contraction import PlainContraction, contraction_of
 
 Call = Callable[..., Tensor]
 
@@ -81,6 +82,8 @@ class Problem:
 
     @property
     def weights(self) -> int:
+        if self.case.kind == "contraction":
+            return self.case.species * len(contraction_of(self.case).basis) * self.in1[0].mul
         if self.case.kind == "linear":
             return sum(self.matrix_sizes) * (self.case.species or 1)
         if self.case.kind == "uvw":
@@ -101,6 +104,8 @@ class Problem:
 
     def e3nn_module(self) -> torch.nn.Module:
         """Its coefficients have torch's default dtype."""
+        if self.case.kind == "contraction":
+            return PlainContraction(self.case)
         options = {"shared_weights": self.case.shared, "internal_weights": False}
         if self.case.kind == "harmonics":
             return o3.SphericalHarmonics(self.out.ls, True, "component")
@@ -141,6 +146,8 @@ class Problem:
 
     def flops_per_row(self) -> int:
         """A lower bound for the forward pass: channels are mixed on the narrower side of each path."""
+        if self.case.kind == "contraction":
+            return 2 * self.weights // self.case.species
         if self.case.kind == "linear":
             return sum(2 * a.dim * c.mul for a in self.in1 for c in self.out if a.ir == c.ir)
         if self.case.kind == "uvw":
@@ -173,7 +180,8 @@ class Instance:
         if not self.case.species:
             return self.graph
         generator = torch.Generator(self.device).manual_seed(self.case.species)
-        return torch.randint(self.case.species, (self.batch,), generator=generator, device=self.device)
+        present = 1 if self.case.one_species else self.case.species
+        return torch.randint(present, (self.batch,), generator=generator, device=self.device)
 
     def shape(self, operand: Operand) -> tuple[int, ...]:
         if operand.rows == "shared":

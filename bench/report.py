@@ -165,9 +165,10 @@ def markdown(results: Results, pictures: dict[str, str]) -> str:
     for family, listed in families.items():
         parts += [f"### {family.capitalize().replace('-', ' ')}", picture(f"speed-up-{family}")]
         parts += [titled(f"{TITLES[m]}, ms:", _times(listed, m)) for m in ORDERS if any(row.of(m) for row in listed)]
+        reference = "plain torch" if family == "contraction" else "e3nn"
         parts += [
             titled("Peak memory beyond the arguments, MB, for the same three:", _by_column(listed, ORDERS, _memory)),
-            titled("Largest relative error against e3nn in float64:", _by_column(listed, ORDERS, _error)),
+            titled(f"Largest relative error against {reference} in float64:", _by_column(listed, ORDERS, _error)),
             titled("Start-up, seconds, cold / warm:", _by_column(listed, START_UPS, _start_up)),
         ]
     parts += [

@@ -76,15 +76,17 @@ def variants(library: Library, case: Case, gpu: bool) -> list[Variant]:
     layouts = LAYOUTS[:1] if case.kind == "harmonics" else LAYOUTS
     if library.name == OURS:
         return [Variant(library, layout) for layout in layouts]
+    if case.kind == "contraction" and library.name != "cuequivariance":
+        return []
     if library.name == "cuequivariance":
         mixes_channels = case.kind in ("uvw", "linear")
         methods = ["fused_tp", "naive"] if mixes_channels else ["uniform_1d", "fused_tp", "naive"]
-        methods = ["indexed_linear"] * bool(case.species) + methods
+        methods = ["indexed_linear"] * (case.kind == "linear" and bool(case.species)) + methods
         return [
             Variant(library, layout, method, long_shot=gpu and not mixes_channels and method != "uniform_1d")
             for method in (methods if gpu else ["naive"])
             for layout in layouts
-            if (case.kind, method) != ("harmonics", "fused_tp")
+            if method != "fused_tp" or case.kind not in ("harmonics", "contraction")
         ]
     if library.name == "openequivariance":
         return [

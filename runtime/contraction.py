@@ -27,20 +27,20 @@ class _ContractionLayer(Layer):
         self.species, self.weight_numel = species, len(contraction.basis) * contraction.channels
         self._stacked_shape = (contraction.channels, contraction.components)
 
-    def forward(self, x: Tensor, species: Species) -> Tensor:
-        """`species` picks a row of weights for each row of `x`."""
-        operands, gather, leading = self._arranged(x, species)
+    def forward(self, x: Tensor, species: Species, weight: Tensor | None = None) -> Tensor:
+        """`species` picks a row of `weight`, by default the module's own, for each row of `x`."""
+        operands, gather, leading = self._arranged(x, species, weight)
         output = self.compiled(*operands, gather=gather)
         return output if leading is None else output.reshape(*leading, output.shape[-1])
 
-    def operands(self, x: Tensor, species: Species) -> tuple[Tensor, ...]:
-        return self._arranged(x, species)[0]
+    def operands(self, *arguments: Any, **named: Any) -> tuple[Tensor, ...]:
+        return self._arranged(*arguments, **named)[0]
 
-    def _call(self, x: Tensor, species: Species) -> tuple[tuple[Tensor, ...], Any]:
-        return self._arranged(x, species)[:2]
+    def _call(self, *arguments: Any, **named: Any) -> tuple[tuple[Tensor, ...], dict[int, Species]]:
+        return self._arranged(*arguments, **named)[:2]
 
     def _arranged(
-        self, x: Tensor, species: Species
+        self, x: Tensor, species: Species, weight: Tensor | None = None
     ) -> tuple[tuple[Tensor, ...], dict[int, Species], Sequence[int] | None]:
         if self.layout_in == STACKED and isinstance(x, Tensor):
             if x.shape[-2:] != self._stacked_shape:
@@ -50,7 +50,7 @@ class _ContractionLayer(Layer):
                 )
             x = x.flatten(-2)
         x, index, leading = aligned(x, species)
-        weight = self.weight
+        weight = self.weight if weight is None else weight
         check_table("weight", weight, (self.species, self.weight_numel))
         return (weight, x), {0: index}, leading
 
@@ -132,7 +132,7 @@ class MaceContraction(_ContractionLayer):
         """Read U, also after loading: its signs depend on the version of e3nn that made it."""
         contraction = Contraction.of(self.irreps_in, self.irreps_out, self.degrees, "mul_ir", None, None)
         columns = []
-        for output, (part, tables) in enumerate(zip(self.contractions, self._tables, strict=True)):
+        for output, tables in enumerate(self._tables):
             for degree, (owner, table) in zip(range(len(tables), 0, -1), tables, strict=True):
                 name, weights = f"contractions.{output}.U_matrix_{degree}", getattr(owner, table)
                 u = self.get_buffer(name).detach().cpu().double().numpy()

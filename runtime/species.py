@@ -20,7 +20,7 @@ def count_species(species: int) -> int:
 
 
 def check_table(name: str, table: Tensor | None, shape: tuple[int, ...]) -> None:
-    if table is not None and table.shape != shape:
+    if isinstance(table, Tensor) and table.shape != shape:
         raise ValueError(f"{name} has shape {tuple(table.shape)}, but species={shape[0]} needs {shape}")
 
 

@@ -37,6 +37,9 @@ SMALL = {
     "linear": Case("linear", "small", "linear", IRREPS[0], "", IRREPS[2], 40, shared=True),
     "species": Case("linear", "small", "linear", IRREPS[0], "", IRREPS[2], 40, shared=True, species=3),
     "harmonics": replace(BY_ID["harmonics/l3"], batch=40),
+    "contraction": Case(
+        "contraction", "small", "contraction", "3x0e+3x1o+3x2e", "", "3x0e+3x1o", 40, shared=True, species=3, degree=3
+    ),
     "convolution": Case("convolution", "small", "uvu", *IRREPS, 1792),
     "radial": Case("convolution", "small", "uvu", *IRREPS, 1792, radial=4),
     "radial-uvw": Case("convolution", "small", "uvw", *IRREPS, 1792, radial=4),
@@ -75,6 +78,8 @@ def test_cases_have_the_sizes_of_their_models():
     ]:
         problem = Problem(BY_ID[f"convolution/{name}"])
         assert (len(problem.paths), problem.weights) == (paths, weights)
+    assert Problem(BY_ID["contraction/mace-medium"]).weights == 89 * 29 * 128
+    assert not Instance(BY_ID["contraction/mace-medium-one-species"], 99, torch.float32, CPU).indices.any()
     assert len(BY_ID) == len(CASES)
 
 
@@ -93,7 +98,7 @@ def test_least_bytes_count_each_tensor_of_each_pass():
     assert [round(instance.least_bytes(order) / 3e9, 2) for order in (0, 1)] == [0.83, 1.88]
 
 
-@pytest.mark.parametrize("name", ["shared", "species", "radial", "radial-uvw"])
+@pytest.mark.parametrize("name", ["shared", "species", "contraction", "radial", "radial-uvw"])
 def test_the_sampled_and_chunked_reference_equals_the_whole(name, monkeypatch):
     monkeypatch.setattr(accuracy, "_row_size", lambda _: 2**14)
     instance = Instance(SMALL[name], 1792, torch.float64, CPU)
