@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
-from stp.codegen.runs import RunKernel, constant_in_run
+from stp.codegen.runs import RunKernel, constant_in_run, owned
 from stp.codegen.source import Source
 from stp.ir import Buffer, Indexed, Shared
 
@@ -40,7 +40,7 @@ def emit_runs(
     with source.function("kernel", [*buffers, *spills, *indices], counts=["batch", "length", "spills"]):
         _find_job(source, kernel.phases)
         _find_run(source, kernel.owner)
-        if kernel.owner is not None and kernel.zeroed >= set(kernel.spilled):
+        if kernel.owner is not None and kernel.zeroed >= set(owned(kernel.program, kernel.owner)):
             with source.block("if first == last:"):
                 source.line("return")
         for name, buffer in buffers.items():

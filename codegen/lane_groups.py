@@ -76,6 +76,12 @@ def schedule(program: Program, owner: int | None, device: Device, itemsize: int)
             slowdown = 1 if all(held) else occupancy.slowdown
             options.append((slowdown * sum(cut.cycles for cut in cuts), occupancy, cuts))
     _, occupancy, cuts = min(options, key=lambda option: option[0])
+    if len(cuts) == 1 and len(cuts[0].groups) > 1 and (tiling := cuts[0].tiling).vector == 1:
+        # Code that is somewhat too long loses less in the instruction cache than its parts would in adding up.
+        ((paths, pieces, _),) = classes
+        whole, most = pieces if cuts[0].fits else paths, OCCUPANCIES[-1].planned * device.registers
+        if MOST_INSTRUCTIONS < tiling.instructions(whole) <= 2 * MOST_INSTRUCTIONS and tiling.registers(whole) <= most:
+            return [build_group(tiling, whole)], None
     groups = [build_group(cut.tiling, pieces) for cut in cuts for pieces in cut.groups]
     limit = round(occupancy.limit * device.registers) if holds and device.ptx and occupancy.limit < 1 else None
     return sorted(groups, key=lambda group: -group.cycles / group.jobs), limit

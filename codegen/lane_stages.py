@@ -18,6 +18,7 @@ from stp.ir import BATCHED, Access, Batched
 IN_FLIGHT = 48  # registers of loads that are issued together; 24 did as well on an H100
 LINE_BYTES = 128
 LONGEST_BUNDLE = 32
+LONGEST_ROW = 128  # written as one: 121 harmonics took 0.17 ms so, and 0.35 in parts of 32
 
 
 def build_group(tiling: Tiling, planned: Sequence[Piece]) -> Group:
@@ -103,7 +104,8 @@ def _bundles(tiling: Tiling, elements: Iterable[Element]) -> Iterator[list[Eleme
     for element in sorted(elements, key=lambda e: (e.written, e.access.buffer, e.access.strides, e.access.offset)):
         written, access = element
         before = Element(written, Access(access.buffer, access.offset - 1, access.strides))
-        if runs and runs[-1][-1] == before and len(runs[-1]) < min([LONGEST_BUNDLE, *filter(None, access.strides)]):
+        longest = LONGEST_ROW if written and not access.strides else LONGEST_BUNDLE
+        if runs and runs[-1][-1] == before and len(runs[-1]) < min([longest, *filter(None, access.strides)]):
             runs[-1].append(element)
         else:
             runs.append([element])

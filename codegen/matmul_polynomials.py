@@ -19,6 +19,7 @@ from stp.ir import Access, Term
 
 Monomial = tuple[int, ...]  # the slots of its factors
 
+LONGEST_SUM, MOST_PARTS = 48, 8
 PADDING = 4  # the runtime may widen the table by one part in this many
 
 
@@ -46,7 +47,10 @@ def emit_polynomials(terms: Sequence[Term], builder: Builder, into: View | None 
 
     sums = sorted((result[t.output], slots[m], t.coefficients[0][1]) for t, m in zip(terms, monomials, strict=True))
     owners, summands, weights = map(np.array, zip(*sums, strict=True))
-    starts = np.searchsorted(owners, range(len(outputs)))
+    bounds = np.searchsorted(owners, range(len(outputs) + 1))
+    # Rounding errors grow with a sum's length, so long ones are taken in parts.
+    parts = min(MOST_PARTS, -(-np.diff(bounds).max() // LONGEST_SUM))
+    starts = (bounds[:-1, None] + np.diff(bounds)[:, None] * np.arange(parts) // parts).ravel()
     table = builder.scratch((ROWS, height + -(-height // PADDING), math.prod(extents)))
     sources = table, *map(builder.constant, (summands, starts, weights)), *loads, *rounds
 

@@ -113,7 +113,7 @@ OPERATIONS = {
     "scatter": "scatter_columns({0}, {1})",
     "gather_rows": "{0.storage}[{1.storage}]",
     "scatter_rows": "scatter_rows({0}, {1.storage})",
-    "polynomials": "polynomials({inputs}; {2.shape[0]} sums of {1.shape[0]} monomials in all)",
+    "polynomials": "polynomials({inputs}; {2.shape[0]} partial sums of {1.shape[0]} monomials in all)",
 }
 
 

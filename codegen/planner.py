@@ -14,13 +14,13 @@ from stp.codegen.lane_groups import lane_modes, scalar_terms
 from stp.codegen.mixing import mix_first
 from stp.codegen.plan import Plan, Target
 from stp.codegen.steps import Steps
-from stp.ir import BATCHED, Buffer, Indexed, Program, Shared, Term
+from stp.ir import BATCHED, Access, Buffer, Indexed, Program, Shared, Term
 
 BACKENDS = ("auto", "triton", "lane", "tile", "matmul")
 # Expanded polynomials of a higher degree lose more than float32's last digit to cancellation.
 MOST_SINGLE_DEGREE = 5
 # Compile time grows faster than a kernel's length.
-MOST_SCALAR_TERMS, MOST_FORCED_TERMS, MOST_MATRICES = 20_000, 200_000, 200
+MOST_SCALAR_TERMS, MOST_FORCED_TERMS, MOST_MATRICES = 20_000, 200_000, 256
 FEW_PRODUCTS = 10**8  # a lane kernel on an H100 does these in the 15 us that a launch costs the host
 PIECE_BYTES = 3 * 2**30  # of scratch space for one piece of the batch
 
@@ -49,13 +49,22 @@ def plan(program: Program, target: Target) -> Plan:
 
 
 def many_rows(program: Program) -> int:
-    """The batch from which a matrix repays a tile kernel's second launch, or zero if the program has none."""
-    for term in program.terms:
-        buffers = [program.outputs[term.output.buffer], *(program.inputs[factor.buffer] for factor in term.factors)]
-        for access, buffer in zip(term.accesses, buffers, strict=True):
-            if buffer.rows != BATCHED and sum(map(bool, access.strides[term.rank :])) > 1:
-                return FEW_PRODUCTS // sum(term.products for term in program.terms)
-    return 0
+    """The batch from which a matrix or an index repays further launches, or zero if the program has neither."""
+    if not any(isinstance(b.rows, Indexed) for b in (*program.inputs, *program.outputs)) and not any(
+        _is_matrix(term, access) and buffer.rows != BATCHED
+        for term in program.terms
+        for access, buffer in zip(term.accesses, program.buffers_of(term), strict=True)
+    ):
+        return 0
+    return FEW_PRODUCTS // max(1, sum(term.products for term in program.terms))
+
+
+def has_matrices(program: Program) -> bool:
+    return any(_is_matrix(term, access) for term in program.terms for access in term.accesses)
+
+
+def _is_matrix(term: Term, access: Access) -> bool:
+    return sum(map(bool, access.strides[term.rank :])) > 1
 
 
 def _tiles(steps: Steps, terms: Sequence[Term]) -> list[Term]:

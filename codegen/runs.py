@@ -35,6 +35,7 @@ class RunKernel:
     owner: int | None
     phases: tuple[int, ...]  # numbers of jobs that run at the same time
     zeroed: frozenset[int]  # outputs that its stores do not fill
+    spilled: tuple[int, ...]  # outputs whose spill runs write rows of their own, for a second kernel to add
     double: bool  # whether the arithmetic is float64
     warps: int
     stages: int  # of Triton's software pipeline
@@ -49,15 +50,15 @@ class RunKernel:
         buffers = (*self.program.inputs, *self.program.outputs)
         return tuple(sorted({buffer.rows.index for buffer in buffers if isinstance(buffer.rows, Indexed)}))
 
-    @functools.cached_property
-    def spilled(self) -> tuple[int, ...]:
-        """The outputs that the owner index scatters to."""
-        owned = None if self.owner is None else Indexed(self.owner)
-        return tuple(number for number, buffer in enumerate(self.program.outputs) if buffer.rows == owned)
-
     def run_length(self, sizes: Sizes, device: Device) -> int:
         """The most rows in a run."""
         raise NotImplementedError
+
+
+def owned(program: Program, owner: int | None) -> tuple[int, ...]:
+    """The outputs that the owner index scatters to."""
+    rows = None if owner is None else Indexed(owner)
+    return tuple(number for number, buffer in enumerate(program.outputs) if buffer.rows == rows)
 
 
 def constant_in_run(rows: Rows, owner: int | None) -> bool:

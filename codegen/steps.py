@@ -16,7 +16,7 @@ from stp.codegen.lane_writes import Writers, separate
 from stp.codegen.matmul import plan_matmul
 from stp.codegen.plan import Step, Target
 from stp.codegen.relayout import relayout, reverse, strided
-from stp.codegen.runs import scattered
+from stp.codegen.runs import owned, scattered
 from stp.codegen.tile_kernel import Precision
 from stp.codegen.tiles import plan_tiles
 from stp.ir import BATCHED, Access, Batched, Buffer, Indexed, Program, Rows, Shared, Term
@@ -88,7 +88,7 @@ class Steps:
         afterwards = []
         for buffer in _buffers_of(terms):
             rows = self.buffers[buffer].rows
-            if owner is None or not scattered(rows, owner) or not strided(terms, buffer):
+            if owner is None or self.target.few_rows or not scattered(rows, owner) or not strided(terms, buffer):
                 continue
             if buffer not in written:
                 terms = self._transposed(terms, buffer, rows)
@@ -120,7 +120,9 @@ class Steps:
             self.buffers.append(scratch if over == BATCHED else Buffer(scratch.size, over))
         writers = Writers(program, owner, groups) if contended else writers
 
-        started = self._started(outputs, over)
+        started, spilled = self._started(outputs, over), owned(program, owner)
+        if self.target.few_rows and not self.target.deterministic:  # atomic adds cost less than another launch
+            started, spilled = started | {*spilled}, ()
         moved = sum(b.size for b in (*program.inputs, *program.outputs) if isinstance(b.rows, Batched)) * self.itemsize
         least = max([group.rows for group in groups], default=1)
         while least * max(moved, 64) < LEAST_JOB_BYTES * sum(group.jobs for group in groups):
@@ -130,6 +132,7 @@ class Steps:
             owner=owner,
             phases=phases(groups),
             zeroed=writers.incomplete() | started,
+            spilled=spilled,
             double=self.itemsize == 8,
             warps=1,
             registers=registers,

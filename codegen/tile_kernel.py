@@ -31,6 +31,7 @@ class Precision:
 FLOAT32 = Precision("float32 as pairs of float16", "float16", 2, 2)
 TF32 = Precision("TF32's precision, as scaled float16", "float16", 2, 1)
 FLOAT64 = Precision("float64", "float64", 8, 1)
+WAVES = 4, 32  # programs of a reduction for each multiprocessor
 PACKED_ROWS = 32  # of the batch, for one program of the kernel that packs them
 
 
@@ -178,7 +179,9 @@ class TileKernel(RunKernel):
             sweep = sizes.batch * self.jobs // (self.rows * 16 * device.processors) if self.resident else 1
             return self.rows * max(1, min(sweep, 16))
         # Few runs, as each writes a partial sum; but enough to fill the device, and to keep float32 sums short.
-        length = sizes.batch * self.jobs // (8 * device.processors)
+        # Equal jobs fill whole waves. Unequal ones drift apart, and meet their rows in the cache only in short runs.
+        waves = WAVES[len(self.groups) > 1]
+        length = -(-sizes.batch // max(1, waves * device.processors // self.jobs))
         length = max(4 * self.rows, min(length, 256 * self.rows))
         return -(-sizes.batch // -(-sizes.batch // length))
 

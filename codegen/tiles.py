@@ -13,7 +13,7 @@ import numpy as np
 from stp.codegen import tile_kernel
 from stp.codegen.contractions import Contraction, View
 from stp.codegen.device import Device
-from stp.codegen.runs import Axis, next_power_of_two, scattered
+from stp.codegen.runs import Axis, next_power_of_two, owned, scattered
 from stp.codegen.stacking import Monomial, couple, kind
 from stp.codegen.tile_kernel import Coupled, Matrix, Plain, Precision, Product, Reduction, Stacked, TileKernel
 from stp.ir import Access, Program, Term
@@ -71,6 +71,7 @@ def plan_tiles(
         owner=owner,
         phases=(sum(group.jobs for group in groups),),
         zeroed=atomic | {n for n, columns in enumerate(filled) if not columns.all()},
+        spilled=owned(program, owner),
         double=precision == tile_kernel.FLOAT64,
         warps=blocks.warps,
         stages=blocks.stages,

@@ -67,7 +67,7 @@ def _features(lmax: int, normalize: bool) -> tuple[Feature, ...]:
         across = (*solid, (-float(l), column(1, axis) + column(l, m)))
         return tuple((c, (INVERSE_NORM, *columns)) for c, columns in across)
 
-    features = []
+    features: list[Feature] = []
     if normalize and lmax:
         slopes = tuple(((-1.0, (INVERSE_NORM, INVERSE_NORM, *column(1, axis))),) for axis in AXES)
         features.append(Feature(tuple((1.0, (axis, axis)) for axis in AXES), slopes, inverse_root=True))
@@ -75,8 +75,8 @@ def _features(lmax: int, normalize: bool) -> tuple[Feature, ...]:
         for m in range(2 * l + 1):
             entries = sparse(_raising(l)[:, :, m])
             value = tuple((c, column(1, axis) + column(l - 1, below)) for (below, axis), c in entries)
-            slopes = tuple(slope(l, m, axis) for axis in AXES)
-            features.append(Feature(value if l > 1 else ((1.0, (m, INVERSE_NORM)),), slopes))
+            value = value if l > 1 else ((1.0, (m, INVERSE_NORM)),)
+            features.append(Feature(value, tuple(slope(l, m, axis) for axis in AXES)))
     return tuple(features)
 
 

@@ -14,21 +14,21 @@ from torch import Tensor
 
 from stp.codegen.device import Device, named_device
 from stp.codegen.plan import Plan
-from stp.codegen.planner import BACKENDS, plan
+from stp.codegen.planner import BACKENDS, has_matrices, plan
 from stp.ir import BATCHED, SHARED, Sizes, encode_rows
 from stp.lower import Recurrence, lower
 from stp.passes import normalize
 from stp.polynomial import Descriptor, as_polynomial
 from stp.runtime.devices import TRITON_DEVICES, limits
-from stp.runtime.indices import RowIndex
+from stp.runtime.indices import Index, RowIndex
 from stp.runtime.op import op, run
 from stp.runtime.routine import Routine
-from stp.runtime.tracing import PLAIN_TENSORS, constant_when_traced
+from stp.runtime.shortcut import IndexUse, Shortcut
+from stp.runtime.tracing import constant_when_traced, plain_eager
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _BATCHED, _SHARED = encode_rows(BATCHED), encode_rows(SHARED)
 _LIVE: weakref.WeakSet[Compiled] = weakref.WeakSet()
-Index = Tensor | RowIndex
 
 
 class _Call(NamedTuple):
@@ -39,14 +39,7 @@ class _Call(NamedTuple):
     indices: list[Tensor]
     counts: list[int]
     leading: Sequence[int]  # the outputs' leading axes
-
-
-class _Known(NamedTuple):
-    """A call that passed every check. The next one usually has the same signature, and can skip them."""
-
-    signature: object
-    routine: Routine
-    counts: list[int]
+    uses: Sequence[IndexUse] = ()
 
 
 class Compiled(torch.nn.Module):
@@ -70,7 +63,8 @@ class Compiled(torch.nn.Module):
         self._meanings = ["the descriptor" if x.irreps is None else str(x.irreps) for x in polynomial.inputs]
         self.widths = [x.size for x in polynomial.inputs]
         self._outputs = len(polynomial.outputs)
-        self._last_call = _Known(NotImplemented, self._routine, [])
+        self._multiplies = has_matrices(self._routine.program)
+        self._shortcut: Shortcut | None = None
         _LIVE.add(self)
 
     @staticmethod
@@ -79,7 +73,7 @@ class Compiled(torch.nn.Module):
         return next(compiled for compiled in list(_LIVE) if compiled.text == text)
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = ("_routine", "text", "names", "_meanings", "widths", "_outputs", "_last_call")
+        derived = ("_routine", "text", "names", "_meanings", "widths", "_outputs", "_shortcut", "_multiplies")
         return {key: value for key, value in super().__getstate__().items() if key not in derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -106,18 +100,17 @@ class Compiled(torch.nn.Module):
         added to row `index[e]` of an output that has `rows` rows.
         """
         if torch.compiler.is_compiling():
-            codes, tensors, indices, counts, leading = self._call(inputs, gather, scatter, rows)
+            codes, tensors, indices, counts, leading, _ = self._call(inputs, gather, scatter, rows)
             outputs = op(_text_with_rows(self.text, codes), tensors, indices, counts)
-        elif (last := self._last_call).signature == (signature := _signature(inputs, gather, scatter, rows)):
-            indices = [index.tensor for index in (scatter, *gather.values())] if gather else []  # type: ignore[union-attr]
-            outputs, leading = run(last.routine, inputs, indices, last.counts), last.counts[:1]
+        elif self._shortcut and (outputs := self._shortcut(inputs, gather, scatter, rows)):
+            return outputs[0] if self._outputs == 1 else tuple(outputs)
         else:
-            codes, tensors, indices, counts, leading = self._call(inputs, gather, scatter, rows)
+            codes, tensors, indices, counts, leading, uses = self._call(inputs, gather, scatter, rows)
             routine = self._routine.with_rows(codes)
             outputs = run(routine, tensors, indices, counts)
-            unchanged = len(leading) == 1 and type(counts[0]) is int and all(map(operator.is_, tensors, inputs))
-            if signature and unchanged and len(indices) == (2 if gather else 0):
-                vars(self)["_last_call"] = _Known(signature, routine, counts)
+            unchanged = len(leading) == 1 and all(map(operator.is_, tensors, inputs))
+            if unchanged and len(uses) == len(gather or ()) + (scatter is not None) and plain_eager(inputs):
+                vars(self)["_shortcut"] = Shortcut(routine, inputs, uses, gather)
         if len(leading) != 1:
             outputs = [output.reshape(*leading, output.shape[1]) for output in outputs]
         return outputs[0] if self._outputs == 1 else tuple(outputs)
@@ -178,13 +171,16 @@ class Compiled(torch.nn.Module):
             raise ValueError(f"gather takes inputs' positions, 0 to {len(tensors) - 1}, but has {list(gather)}")
         given: list[Index] = []
         prepared: list[RowIndex] = []
+        uses: list[IndexUse] = []
 
-        def number(name: str, index: Index, rows: int | None, group: bool) -> int:
+        def number(use: IndexUse, index: Index, rows: int | None) -> int:
+            name = use.name
             for known, earlier in enumerate(given):
                 if earlier is index and prepared[known].rows == rows:
                     return known
             given.append(index)
-            prepared.append(RowIndex.of(name, index, rows, group))
+            uses.append(use)
+            prepared.append(RowIndex.of(name, index, rows, use.group))
             if prepared[-1].tensor.device != tensors[0].device:
                 raise ValueError(
                     f"{name} is on {prepared[-1].tensor.device}, but the inputs are on {tensors[0].device}"
@@ -195,17 +191,18 @@ class Compiled(torch.nn.Module):
                 )
             return len(given) - 1
 
-        output = _BATCHED if scatter is None else number("scatter", scatter, rows, group)
+        output = _BATCHED if scatter is None else number(IndexUse("scatter", None, group), scatter, rows)
         for position in gather:
             if tensors[position].dim() != 2:
                 shape = list(tensors[position].shape)
                 raise ValueError(f"{self.names[position]} is gathered, so it needs two axes, but has shape {shape}")
-        # With nothing to scatter, the widest gathered input is grouped instead: its gradient then needs no atomics.
-        ranked = sorted(gather, key=lambda position: -self.widths[position])
-        gathered = {
-            n: number(f"the index of {self.names[n]}", gather[n], tensors[n].shape[0], group and not prepared)
-            for n in ranked
-        }
+        # With nothing to scatter, the widest gathered input is grouped instead, if that repays the sorting: it lets
+        # matrices reach tensor cores, and spares a gradient its atomic adds.
+        gathered = {}
+        for n in sorted(gather, key=lambda position: -self.widths[position]):
+            repays = self._multiplies or (tensors[n].requires_grad and torch.is_grad_enabled())
+            use = IndexUse(f"the index of {self.names[n]}", n, group and repays and not prepared)
+            gathered[n] = number(use, gather[n], tensors[n].shape[0])
         batch, codes = prepared[0].length, []
         for position, x in enumerate(tensors):
             if position in gathered:
@@ -219,7 +216,7 @@ class Compiled(torch.nn.Module):
                 raise ValueError(f"{self.names[position]} has shape {list(x.shape)}, but the index has {batch} entries")
         counts = [batch, *(index.rows for index in prepared)]
         return _Call(
-            (*codes, *[output] * self._outputs), tensors, [index.tensor for index in prepared], counts, [batch]
+            (*codes, *[output] * self._outputs), tensors, [index.tensor for index in prepared], counts, [batch], uses
         )
 
     def _checked(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -264,21 +261,6 @@ def compile(descriptor: Descriptor, backend: str = "auto") -> Compiled:
 def autocasting(x: Tensor) -> bool:
     """Whether torch may have lowered the precision of some inputs and not of others."""
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
-
-
-def _signature(inputs: Sequence[Any], gather: Any, scatter: Any, rows: int | None) -> list[Any] | None:
-    """All that the checks look at, for a call with no index, or with a prepared one to gather and one to scatter."""
-    found: list[Any] = [(x.shape, x.dtype, x.device, x.layout) for x in inputs if type(x) in PLAIN_TENSORS]
-    if len(found) != len(inputs) or rows is not None:
-        return None
-    if gather is None and scatter is None:
-        return found
-    if type(gather) is not dict or len(gather) != 1:
-        return None
-    ((position, index),) = gather.items()
-    if type(index) is not RowIndex or type(scatter) is not RowIndex or index is scatter:
-        return None
-    return [*found, position, index[1:], scatter[1:], index.tensor.device, scatter.tensor.device]
 
 
 def _is_shared(x: Tensor, leading: Sequence[int]) -> bool:

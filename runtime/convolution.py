@@ -78,6 +78,12 @@ class Convolution(nn.Module):
 
         `weight` is the product's, or a tuple `(hidden, matrix[, bias[, scale]])`: see `Radial`.
         """
+        product: Any = self._modules["product"]
+        if type(senders) is Graph and receivers is rows is None and type(weight) is Tensor and self.reduce == "sum":
+            # The most common call, which on a small graph takes longer here than on the device.
+            compiled, inputs = product._modules["compiled"], product.operands(x, y, weight)
+            gather = {compiled.names.index("x"): senders.senders}
+            return compiled.forward(*inputs, gather=gather, scatter=senders.receivers)
         compiled, inputs, gather, graph, first = self._call(x, y, weight, senders, receivers, rows)
         inputs = inputs if first is None else (first(*inputs[:2]), *inputs[2:])
         output: Tensor = compiled(*inputs, gather=gather, scatter=graph.receivers)

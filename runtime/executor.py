@@ -2,35 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from stp.codegen.lane_kernel import LaneKernel
 from stp.codegen.plan import Plan
 from stp.ir import BATCHED, Batched, Buffer, Shared, Sizes
 from stp.runtime.indices import pieces
-from stp.runtime.runners import runner
+from stp.runtime.runners import KernelRunner, runner
 
 
 def shape(buffer: Buffer, sizes: Sizes) -> tuple[int, ...]:
     return (buffer.size,) if isinstance(buffer.rows, Shared) else (sizes.rows(buffer), buffer.size)
 
 
+def _is_one_launch(plan: Plan) -> bool:
+    """Whether a lane kernel writes all outputs, and leaves nothing to add up."""
+    if len(plan.steps) != 1 or not isinstance(kernel := plan.steps[0].kernel, LaneKernel):
+        return False
+    summed = kernel.spilled or any(isinstance(buffer.rows, Shared) for buffer in plan.program.outputs)
+    return (
+        kernel.program.outputs == plan.program.outputs and not summed and kernel.owner in (None, *plan.target.grouped)
+    )
+
+
 class Executor:
-    def __init__(self, plan: Plan, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, plan: Plan, device: torch.device, dtype: torch.dtype, runner: Callable = runner) -> None:
         self.plan, self.device, self.dtype = plan, device, dtype
         self.runners = [runner(step.kernel, plan, device, dtype) for step in plan.steps]
         self.outputs = range(len(plan.program.inputs), len(plan.program.inputs) + len(plan.program.outputs))
-        # Most plans are one kernel, and small calls spend longer on the host than in it.
-        shared = any(isinstance(buffer.rows, Shared) for buffer in plan.program.outputs)
-        self.is_one_step = [step.outputs for step in plan.steps] == [tuple(self.outputs)] and not shared
-        self.unstarted = [None] * len(self.outputs)
+        self.is_one_launch = _is_one_launch(plan)
+
+    def bound(self, sizes: Sizes) -> Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]:
+        """A function of the inputs and indices. Small calls spend longer on the host than in their one kernel."""
+        if self.is_one_launch and sizes.batch and isinstance(only := self.runners[0], KernelRunner):
+            return only.bound(self.plan.steps[0].inputs, sizes)
+        return functools.partial(self, sizes=sizes)
 
     def __call__(self, inputs: Sequence[Tensor], indices: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
-        if self.is_one_step and sizes.batch:
-            (step,) = self.plan.steps
-            return self.runners[0]([inputs[n].contiguous() for n in step.inputs], self.unstarted, indices, sizes)
         buffers = dict(enumerate(map(Tensor.contiguous, inputs)))
         if piece := self.plan.piece_of(sizes):
             self._run_in_pieces(buffers, indices, sizes, piece)

@@ -27,14 +27,13 @@ _prepare_op = torch.ops.stp.prepare_index.default
 def _prepare(index: Tensor, rows: int, group: bool, name: str) -> Tensor:
     if rows > MOST_ROWS:
         raise ValueError(f"{name} points into {rows:,} rows, but the limit is {MOST_ROWS:,}")
-    if index.device.type == "cpu" or rows == 0:
-        if len(index) and not 0 <= (low := int(index.min())) <= (high := int(index.max())) < rows:
+    if (index.is_cpu or rows == 0) and len(index):
+        low, high = map(int, index.aminmax())
+        if low < 0 or high >= rows:
             raise IndexError(f"{name} holds {low if low < 0 else high}, but there are {rows} rows")
-    else:
-        # This asserts on the device, as torch's own indexing does, and does not wait for it.
-        torch.empty(1, dtype=torch.bool, device=index.device).expand(rows).gather(0, index)
-    checked = index.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
-    return grouped(checked, len(index), rows) if group else checked
+    # One call narrows, copies and checks. It asserts on a GPU, as torch's own indexing does, and does not wait for it.
+    checked = torch.arange(rows, dtype=torch.int32, device=index.device).index_select(0, index)
+    return grouped(checked, index.shape[0], rows) if group else checked
 
 
 def grouped(index: Tensor, batch: int, rows: int) -> Tensor:
@@ -42,7 +41,9 @@ def grouped(index: Tensor, batch: int, rows: int) -> Tensor:
     if index.shape[0] != batch:
         return index
     # A radix sort takes time in proportion to the width of its keys.
-    keys, order = (index.to(torch.int16) if rows < 2**15 else index).sort(stable=True)
+    keys, order = index.to(torch.uint8 if rows < 2**8 else torch.int16 if rows < 2**15 else torch.int32).sort(
+        stable=True
+    )
     starts = torch.searchsorted(keys, torch.arange(rows + 1, dtype=keys.dtype, device=index.device), out_int32=True)
     return torch.cat([index, order.int(), starts])
 
@@ -105,3 +106,11 @@ class RowIndex(NamedTuple):
             raise ValueError(f"{name} needs rows, a whole number that is at least 0, but rows is {rows!r}")
         prepare = _prepare if not torch.compiler.is_compiling() and plain_eager([index]) else _prepare_op
         return RowIndex(prepare(index, rows, group, name), index.shape[0], rows)
+
+
+Index = Tensor | RowIndex
+
+
+def prepare_index(index: Tensor, rows: int) -> RowIndex:
+    """An index into this many rows, checked and grouped once for any number of layers. It keeps its own copy."""
+    return RowIndex.of("index", index, rows, group=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from stp.descriptors.irreps import Irreps
+from stp.lower import Recurrence
 from stp.polynomial import Descriptor
 from stp.runtime.compiled import Compiled, Index
 
@@ -17,7 +18,7 @@ from stp.runtime.compiled import Compiled, Index
 class Layer(nn.Module):
     """A module whose every call is one call of `compiled`."""
 
-    def __init__(self, descriptor: Descriptor, backend: str) -> None:
+    def __init__(self, descriptor: Descriptor | Recurrence, backend: str) -> None:
         super().__init__()
         self.compiled = Compiled(descriptor, backend=backend)
 

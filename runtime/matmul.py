@@ -211,6 +211,8 @@ def _polynomials(scale: float, accumulate: bool, target: Tensor, workspace: Tens
             torch.index_select(known, 0, left, out=slots).mul_(torch.index_select(known, 0, right, out=spare))
         filled += count
     sums = torch.embedding_bag(table, summands, starts, per_sample_weights=weights)[0]
+    if len(sums) > target.shape[1]:
+        sums = sums.view(target.shape[1], -1, padded).sum(1)
     _copy(scale, accumulate, target, _by_row(sums, target.shape))
 
 

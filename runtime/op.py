@@ -37,8 +37,17 @@ def run(
     if not plain_eager(inputs):
         return op(routine.text, list(inputs), list(indices), list(counts))
     if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
-        return _apply((routine, indices, counts, None), *inputs)
+        return run_plainly(routine, inputs, indices, counts)
     return routine.execute(inputs, indices, counts)
+
+
+def run_plainly(
+    routine: Routine, inputs: Sequence[Tensor], indices: Sequence[Tensor], counts: Sequence[int]
+) -> Sequence[Tensor]:
+    """Record the call for autograd, without the dispatcher."""
+    # Asking about a leaf that `autograd.grad` returns costs an exception, which takes ten times as long as a view.
+    inputs = [x.view_as(x) if x.is_leaf and x.requires_grad and type(x) is Tensor else x for x in inputs]
+    return _apply((routine, indices, counts, None), *inputs)
 
 
 class _Derivatives(torch.autograd.function._SingleLevelFunction):

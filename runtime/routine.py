@@ -7,6 +7,7 @@ import hashlib
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +15,14 @@ from torch import Tensor
 from stp import codegen, derivatives
 from stp.codegen.device import Device
 from stp.codegen.plan import Target
-from stp.codegen.planner import many_rows, plan
+from stp.codegen.planner import has_matrices, many_rows, plan
 from stp.ir import Program, Sizes, decode_rows, dumps, loads
 from stp.runtime.devices import allows_tf32, limits
 from stp.runtime.executor import Executor
 from stp.runtime.indices import MOST_ROWS
+from stp.runtime.tracing import current_device_index
 
+_deterministic = torch.are_deterministic_algorithms_enabled
 _LIVE: weakref.WeakValueDictionary[str, Routine] = weakref.WeakValueDictionary()
 
 
@@ -29,8 +32,10 @@ class Routine:
     def __init__(self, program: Program, backend: str, text: str) -> None:
         self.program, self.backend, self.text = program, backend, text
         self._many_rows = many_rows(program) if backend == "auto" else 0
+        self._multiplies = has_matrices(program)
         self._derived: dict[Hashable, Routine] = {}
         self._executors: dict[Hashable, Executor] = {}
+        self._last: tuple[object, Any] = None, None  # all that the latest call depended on, and what ran it
 
     @staticmethod
     def of(program: Program, backend: str) -> Routine:
@@ -62,34 +67,41 @@ class Routine:
 
     def execute(self, inputs: Sequence[Tensor], indices: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
         """Run on real tensors. `counts` holds the batch, then the rows that each index points into."""
-        if max(counts) > MOST_ROWS:
-            raise ValueError(f"a call may have {MOST_ROWS:,} rows, but this one has {max(counts):,}")
         device, dtype = inputs[0].device, inputs[0].dtype
-        if device.index is not None and device.index != torch.accelerator.current_device_index():
+        if device.index is not None and device.index != current_device_index():
             with torch.accelerator.device_index(device.index):  # Triton launches on the current device
                 return self.execute(inputs, indices, counts)
-        if dtype.itemsize < 4:
-            return [y.to(dtype) for y in self.execute([x.float() for x in inputs], indices, counts)]
-        key = device, dtype, _settings(indices, counts), counts[0] < self._many_rows
+        key = device, dtype, counts, *map(Tensor.numel, indices), _deterministic(), self._multiplies and allows_tf32()
+        if (last := self._last)[0] != key:
+            if dtype.itemsize < 4:
+                return [y.to(dtype) for y in self.execute([x.float() for x in inputs], indices, counts)]
+            executor = self._executor(device, dtype, indices, counts)
+            last = self._last = key, executor.bound(Sizes(counts[0], tuple(counts[1:])))
+        return last[1](inputs, indices)
+
+    def _executor(
+        self, device: torch.device, dtype: torch.dtype, indices: Sequence[Tensor], counts: Sequence[int]
+    ) -> Executor:
+        if max(counts) > MOST_ROWS:
+            raise ValueError(f"a call may have {MOST_ROWS:,} rows, but this one has {max(counts):,}")
+        key = device, dtype, self._settings(indices, counts[0])
         if (executor := self._executors.get(key)) is None:
             target = self.target(limits(device, self.backend), dtype, indices, counts)
             executor = self._executors[key] = Executor(plan(self.program, target), device, dtype)
-        return executor(inputs, indices, Sizes(counts[0], tuple(counts[1:])))
+        return executor
 
     def target(self, device: Device, dtype: torch.dtype, indices: Sequence[Tensor], counts: Sequence[int]) -> Target:
-        (grouped, deterministic, tf32), few_rows = _settings(indices, counts), counts[0] < self._many_rows
-        return Target(device, max(4, dtype.itemsize), self.backend, frozenset(grouped), deterministic, tf32, few_rows)
+        return Target(device, max(4, dtype.itemsize), self.backend, *self._settings(indices, counts[0]))
+
+    def _settings(self, indices: Sequence[Tensor], batch: int) -> tuple[frozenset[int], bool, bool, bool]:
+        """The parts of a target that can change from one call to the next."""
+        grouped = frozenset(number for number, index in enumerate(indices) if index.shape[0] != batch)
+        return grouped, _deterministic(), self._multiplies and allows_tf32(), batch < self._many_rows
 
     def _derive(self, key: Hashable, derive: Callable[[], Program]) -> Routine:
         if (found := self._derived.get(key)) is None:
             found = self._derived[key] = Routine.of(derive(), self.backend)
         return found
-
-
-def _settings(indices: Sequence[Tensor], counts: Sequence[int]) -> tuple[tuple[int, ...], bool, bool]:
-    """The parts of a target that can change from one call to the next."""
-    grouped = tuple(k for k, index in enumerate(indices) if index.shape[0] != counts[0]) if indices else ()
-    return grouped, torch.are_deterministic_algorithms_enabled(), allows_tf32()
 
 
 @functools.cache

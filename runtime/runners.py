@@ -6,7 +6,7 @@ A runner takes the step's inputs, the values that its outputs hold so far (or No
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -57,6 +57,18 @@ class KernelRunner:
             outputs[number] = total if earlier is None else earlier.add_(total.view_as(earlier))
         return outputs
 
+    def bound(self, read: Sequence[int], sizes: Sizes) -> Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]:
+        """The same for a kernel that is alone in its plan and needs no other launch, with all else worked out."""
+        (programs, counts, rows), launch, used = self.geometry(sizes), self.launch, self.kernel.indices
+        makers = [self._maker(number, count) for number, count in enumerate(rows)]
+
+        def call(inputs: Sequence[Tensor], indices: Sequence[Tensor]) -> list[Tensor]:
+            outputs = [make() for make in makers]
+            launch(programs, [*[inputs[n].contiguous() for n in read], *outputs, *[indices[k] for k in used]], counts)
+            return outputs
+
+        return call
+
     def _geometry(self, sizes: Sizes) -> tuple[int, tuple[int, int, int], list[int]]:
         """The number of programs, the kernel's three counts, and the rows of each output as the kernel sees it."""
         kernel, length = self.kernel, self.kernel.run_length(sizes, self.target.device)
@@ -71,10 +83,13 @@ class KernelRunner:
         return ()
 
     def _output(self, number: int, rows: int) -> Tensor:
+        return self._maker(number, rows)()
+
+    def _maker(self, number: int, rows: int) -> Callable[[], Tensor]:
         size = self.kernel.program.outputs[number].size
         if number in self.kernel.zeroed:
-            return torch.zeros(rows, size, dtype=self.dtype, device=self.device)
-        return self._empty(rows, size, self.dtype)
+            return functools.partial(torch.zeros, rows, size, dtype=self.dtype, device=self.device)
+        return functools.partial(self._empty, rows, size, self.dtype)
 
     def _empty(self, rows: int, size: int, dtype: torch.dtype) -> Tensor:
         if not self.target.deterministic:

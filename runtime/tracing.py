@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+current_device_index = torch._C._accelerator_getDeviceIndex
 
 
 def constant_when_traced(function: Function) -> Function:
@@ -30,6 +31,15 @@ def keep(name: str, build: Callable[[], torch.nn.Module]) -> str:
     if not hasattr(KEPT, name):
         setattr(KEPT, name, build())
     return name
+
+
+def likeness(inputs: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+    """A quick test of whether other inputs, and the modes that torch is in, are like these in all but their rows."""
+    sizes: Any = [[None, x.shape[1]] if x.dim() == 2 else list(x.shape) for x in inputs]
+    strides: Any = [[None] * x.dim() for x in inputs]
+    guards = torch._C._dynamo.guards.TensorGuards(*inputs, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    count, check = len(inputs), guards.check
+    return lambda others: len(others) == count and check(*others) and forward_ad._current_level < 0
 
 
 def plain_eager(inputs: Sequence[Tensor]) -> bool:

@@ -23,6 +23,7 @@ _MODULES = {
     "runtime.radial": ["Radial"],
     "runtime.from_e3nn": ["from_e3nn"],
     "runtime.harmonics": ["SphericalHarmonics", "spherical_harmonics"],
+    "runtime.indices": ["prepare_index"],
     "runtime.linear": ["Linear"],
     "runtime.rotation": ["Rotation"],
     "runtime.square": ["TensorSquare"],

@@ -140,6 +140,10 @@ class Program:
         """The most stored factors in a term."""
         return max((sum(not self.inputs[f.buffer].computes(f) for f in t.factors) for t in self.terms), default=0)
 
+    def buffers_of(self, term: Term) -> tuple[Buffer, ...]:
+        """The buffer of each of its accesses."""
+        return (self.outputs[term.output.buffer], *(self.inputs[factor.buffer] for factor in term.factors))
+
     def with_terms(self, terms: Iterable[Term]) -> Program:
         return replace(self, terms=tuple(terms))
 

@@ -9,6 +9,7 @@ from stp.derivatives import vjp
 from stp.interpret import interpret
 from stp.ir import BATCHED, SHARED, Access, Buffer, Indexed, Program, Shared, Term
 from stp.passes import normalize
+from stp.runtime.devices import limits
 from stp.runtime.indices import RowIndex
 from stp.runtime.routine import Routine
 from tests.programs import random_call, random_matrix_program, random_program
@@ -46,6 +47,15 @@ def test_channels_that_span_several_blocks(seed, device, poisoned):
 @pytest.mark.parametrize("seed", range(200, 216))
 def test_owners_with_more_rows_than_a_run(seed, device, poisoned):
     check(random_program(seed, channels=(3, 32)), "triton", device, seed, 150, group=True)
+
+
+@pytest.mark.parametrize("seed", range(200, 216))
+@pytest.mark.parametrize("few_rows", [False, True])
+def test_plans_for_few_and_many_rows(seed, few_rows, device, poisoned, monkeypatch):
+    monkeypatch.setattr("stp.runtime.routine.many_rows", lambda program: 1000 * few_rows)
+    monkeypatch.setattr("stp.runtime.routine.limits", lambda device, backend: limits(device, "triton"))
+    monkeypatch.setattr("stp.runtime.routine._LIVE", {})
+    check(random_program(seed, channels=(3, 32)), "auto", device, seed, 70, group=True)
 
 
 @pytest.mark.parametrize("seed", range(300, 330))
