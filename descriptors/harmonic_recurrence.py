@@ -18,7 +18,7 @@ from stp.lower import Recurrence
 from stp.operand import Operand
 
 AXES = range(3)
-INVERSE_NORM = 3  # the column after the vector's
+INVERSE_NORM, INVERTED_VECTOR, UNIT_VECTOR = 3, 4, 7  # the columns of 1 / |x|, x / |x|^2 and x / |x|, after those of x
 
 
 @dataclass(frozen=True)
@@ -50,34 +50,50 @@ class HarmonicRecurrence(Recurrence):
 
 
 def _columns(l: int, m: int, normalize: bool) -> tuple[int, ...]:
-    """The factors of a harmonic of unit norm. Degree 1 is the vector itself, or follows its inverse norm."""
-    return (l * l + m - 1 + (INVERSE_NORM + 1) * normalize,) if l else ()
+    """The factors of a harmonic of unit norm. Degree 1 is the vector itself, unless that is normalised."""
+    return (l * l - 1 + m + UNIT_VECTOR * normalize,) if l else ()
 
 
 @functools.cache
 def _features(lmax: int, normalize: bool) -> tuple[Feature, ...]:
-    def column(l: int, m: int) -> tuple[int, ...]:
-        return _columns(l, m, normalize)
-
-    def slope(l: int, m: int, axis: int) -> Polynomial:
-        solid = tuple((l * c, column(l - 1, below)) for (below,), c in sparse(_raising(l)[:, axis, m]))
-        if not normalize:
-            return solid
-        # Only the part across the radius remains, and it shrinks with the distance.
-        across = (*solid, (-float(l), column(1, axis) + column(l, m)))
-        return tuple((c, (INVERSE_NORM, *columns)) for c, columns in across)
-
-    features: list[Feature] = []
-    if normalize and lmax:
-        slopes = tuple(((-1.0, (INVERSE_NORM, INVERSE_NORM, *column(1, axis))),) for axis in AXES)
-        features.append(Feature(tuple((1.0, (axis, axis)) for axis in AXES), slopes, inverse_root=True))
+    features = _norm_features() if normalize and lmax else []
     for l in range(1 if normalize else 2, lmax + 1):
         for m in range(2 * l + 1):
-            entries = sparse(_raising(l)[:, :, m])
-            value = tuple((c, column(1, axis) + column(l - 1, below)) for (below, axis), c in entries)
-            value = value if l > 1 else ((1.0, (m, INVERSE_NORM)),)
-            features.append(Feature(value, tuple(slope(l, m, axis) for axis in AXES)))
+            value = tuple(
+                (c, _columns(1, axis, normalize) + _columns(l - 1, below, normalize))
+                for (below, axis), c in sparse(_raising(l)[:, :, m])
+            )
+            slopes = tuple((_slope_on_sphere if normalize else _slope)(l, m, axis) for axis in AXES)
+            features.append(Feature(value if l > 1 else ((1.0, (m, INVERSE_NORM)),), slopes))
     return tuple(features)
+
+
+def _norm_features() -> list[Feature]:
+    slopes = tuple(((-1.0, (INVERSE_NORM, INVERTED_VECTOR + axis)),) for axis in AXES)
+    features = [Feature(tuple((1.0, (axis, axis)) for axis in AXES), slopes, inverse_root=True)]
+    for own in AXES:
+        diagonal = ((1.0, (INVERSE_NORM, INVERSE_NORM)),)
+        by_axis = (
+            ((-2.0, (INVERTED_VECTOR + own, INVERTED_VECTOR + axis)), *diagonal * (axis == own)) for axis in AXES
+        )
+        features.append(Feature(((1.0, (own, INVERSE_NORM, INVERSE_NORM)),), tuple(by_axis)))
+    return features
+
+
+def _slope(l: int, m: int, axis: int) -> Polynomial:
+    return tuple((l * c, _columns(l - 1, below, False)) for (below,), c in sparse(_raising(l)[:, axis, m]))
+
+
+def _slope_on_sphere(l: int, m: int, axis: int) -> Polynomial:
+    """`cross(L Y, x / |x|^2)`, with the angular momentum L. Taking the radial part off `_slope` would cancel."""
+    coupling = clebsch_gordan(l, 1, l)
+    momentum = coupling * l / coupling[0, 1, -1]  # about the polar axis, it turns sin(l a) into l cos(l a)
+    following, last = (axis + 1) % 3, (axis + 2) % 3
+    return tuple(
+        (sign * c, (INVERTED_VECTOR + arm, *_columns(l, other, True)))
+        for sign, turn, arm in ((1, following, last), (-1, last, following))
+        for (other,), c in sparse(momentum[m, turn])
+    )
 
 
 @functools.cache
