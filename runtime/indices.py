@@ -74,8 +74,10 @@ def _prepare_fake(index: Tensor, rows: int, group: bool, name: str) -> Tensor:
 
 
 def _prepare_each(info: Any, axes: tuple[Any, ...], index: Tensor, *arguments: Any) -> tuple[Tensor, int]:
-    prepared = [_prepare_op(row, *arguments) for row in index.unbind(axes[0])]
-    return torch.stack(prepared) if prepared else index.new_empty(0, 0), 0
+    index = index.movedim(axes[0], 0)
+    if not info.batch_size:
+        return _prepare_fake(index.new_empty(index.shape[1]), *arguments).expand(0, -1), 0
+    return torch.stack([_prepare_op(row, *arguments) for row in index]), 0
 
 
 _library.impl("prepare_index", _prepare, "CompositeExplicitAutograd")

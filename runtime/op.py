@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 from stp.ir import Sizes
 from stp.runtime.executor import shape
 from stp.runtime.indices import grouped_length
+from stp.runtime.mapping import mapped_call
 from stp.runtime.routine import Routine
 from stp.runtime.tracing import plain_eager
 
@@ -128,21 +129,8 @@ def _fake(text: str, inputs: list[Tensor], indices: list[Tensor], counts: list[i
     return [inputs[0].new_empty(shape(buffer, sizes)) for buffer in Routine.from_text(text).program.outputs]
 
 
-def _each(
-    size: int, axes: Sequence[int | None], text: str, inputs: list[Tensor], indices: list[Tensor], counts: list[int]
-) -> list[Tensor]:
-    """Call the op on each slice along these axes of the inputs and then the indices, and stack the results."""
-    if size == 0:
-        return [y.new_empty(0, *y.shape) for y in _fake(text, inputs, indices, counts)]
-    calls = []
-    for n in range(size):
-        sliced = [x if axis is None else x.select(axis, n) for x, axis in zip(inputs + indices, axes, strict=True)]
-        calls.append(op(text, sliced[: len(inputs)], sliced[len(inputs) :], counts))
-    return [torch.stack(parts) for parts in zip(*calls, strict=True)]
-
-
 def _vmap(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[list[Tensor], list[int]]:
-    outputs = _each(info.batch_size, [*axes[1], *axes[2]], *arguments)
+    outputs = mapped_call(op, info.batch_size, [*axes[1], *axes[2]], *arguments)
     return outputs, [0] * len(outputs)
 
 
@@ -156,7 +144,8 @@ def _batched(text: str, inputs: list[Tensor], indices: list[Tensor], counts: lis
         if size := max(x.shape[0] for x in bare):
             axes = [0 if x.shape[0] else None for x in bare] + [None] * len(indices)
             inputs = [x if x.shape[0] else whole for x, whole in zip(bare, inputs, strict=True)]
-            return [torch._add_batch_dim(y, 0, level) for y in _each(size, axes, text, inputs, indices, counts)]
+            outputs = mapped_call(op, size, axes, text, inputs, indices, counts)
+            return [torch._add_batch_dim(y, 0, level) for y in outputs]
     return _fake(text, inputs, indices, counts)  # the batch is empty
 
 
