@@ -48,6 +48,28 @@ def from_e3nn(module: nn.Module, **options: Any) -> Layer:
     return converted.train(module.training)
 
 
+def weightless(module: nn.Module, **options: Any) -> Layer:
+    """As `from_e3nn`, for a layer that is given the weights at each call, and stands in for the module's forward.
+
+    So the module's hooks play no part, and coefficients that it has rounded to float32 stay rounded.
+    """
+    describe = _recognise(module)
+    probe = _Probe(module, stand_in=True)
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        build = describe(module, probe)
+        if describe is not _harmonics:
+            build = functools.partial(build, internal_weights=False)
+        probe.verify(build(backend="matmul"))
+        return build(**options)
+
+
+def agree(ours: Tensor, live: Tensor, dtype: torch.dtype) -> bool:
+    """Whether rounding in a module of this dtype explains the difference."""
+    tolerance = max(_ROUNDING[dtype], _STALE_PRECISION)
+    ours, live = ours.double(), live.double()
+    return ours.shape == live.shape and bool((ours - live).norm() <= tolerance * live.norm())
+
+
 def _recognise(module: nn.Module) -> Callable[[Any, _Probe], Builder]:
     def has(*names: str) -> bool:
         return isinstance(module, nn.Module) and all(hasattr(module, name) for name in names)
@@ -104,9 +126,10 @@ def _measure_coefficients(standard: TensorProduct, probe: _Probe) -> Coefficient
         gains = np.einsum("ijwk,ijk->w", ours, expected)
         measured = np.einsum("ijwk,w->ijk", live, gains) / (gains @ gains)
         # Where only rounding separates the measurement from exact values, the exact ones are kept.
-        exact = [sign for sign in (1, -1) if np.linalg.norm(measured - sign * expected) <= probe.rounding]
-        if exact != [1]:
-            found[degrees] = -expected if exact else measured
+        stored = expected.astype(np.float32).astype(np.float64) if probe.stores_rounded(degrees) else expected
+        exact = (array for array in (stored, -stored) if np.linalg.norm(measured - array) <= probe.rounding)
+        if (array := next(exact, measured)) is not expected:
+            found[degrees] = array
     return found
 
 
@@ -150,11 +173,17 @@ def _copy_state(module: nn.Module, layer: Layer) -> Layer:
 class _Probe:
     """Calls the live module in its own dtype and on its own device, and one of ours in float64 on the CPU."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, stand_in: bool = False) -> None:
+        self.module, self.stand_in = module, stand_in
         sample = getattr(module, "output_mask", torch.empty(0, dtype=torch.float64, device="cpu"))
         self.dtype, self.device, self.rounding = sample.dtype, sample.device, _ROUNDING[sample.dtype]
         self.generator = torch.Generator().manual_seed(0)
+
+    def stores_rounded(self, degrees: tuple[int, int, int]) -> bool:
+        """Whether to follow a buffer of coefficients that is or once was float32."""
+        name = "_compiled_main_left_right._w3j_{}_{}_{}".format(*degrees)
+        buffer = dict(self.module.named_buffers()).get(name) if self.stand_in else None
+        return buffer is not None and bool((buffer == buffer.float()).all())
 
     def draw(self, *shape: int) -> Tensor:
         """Values that the module's dtype holds exactly. They are positive, so sums over channels do not cancel."""
@@ -175,7 +204,7 @@ class _Probe:
         moved = [None if given is None else given.to(self.device, self.dtype) for given in arguments]
         with torch.autocast(self.device.type, enabled=False):
             try:
-                live = self.module(*moved)
+                live = (self.module.forward if self.stand_in else self.module)(*moved)
             except (RuntimeError, TypeError) as error:
                 raise ValueError(f"{self.module} does not take the arguments that its attributes describe") from error
         return layer(*arguments), live.cpu().double()
@@ -194,6 +223,5 @@ class _Probe:
             ours, live = self.both(layer, self.draw(rows, *copies[:1], layer.irreps_in.dim) - 1, weight, bias)
         else:
             ours, live = self.both(layer, 2 * self.draw(rows, 3) - 2)
-        tolerance = max(self.rounding, _STALE_PRECISION)
-        if ours.shape != live.shape or not (ours - live).norm() <= tolerance * live.norm():
+        if not agree(ours, live, self.dtype):
             raise ValueError(f"{self.module} does not compute what its attributes describe, so it was not converted")

@@ -25,6 +25,7 @@ _MODULES = {
     "runtime.harmonics": ["SphericalHarmonics", "spherical_harmonics"],
     "runtime.indices": ["prepare_index"],
     "runtime.linear": ["Linear"],
+    "runtime.models.accelerate": ["accelerate", "report", "restore"],
     "runtime.rotation": ["Rotation"],
     "runtime.square": ["TensorSquare"],
     "runtime.products": [

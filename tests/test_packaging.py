@@ -27,7 +27,7 @@ def checkout(tmp_path):
     copy = tmp_path / "a checkout"
     for folder in (*FOLDERS, "scripts"):
         shutil.copytree(ROOT / folder, copy / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "constraints.txt", "README.md"):
+    for name in ("pyproject.toml", "constraints.txt", "requirements-models.txt", "README.md"):
         shutil.copy(ROOT / name, copy)
     return copy
 
@@ -49,7 +49,11 @@ def test_an_installed_copy_runs_the_demo(package, checkout, tmp_path):
     site, offline = tmp_path / "site", ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]
     run(sys.executable, "-m", "pip", "install", *offline, "--target", site, package(checkout), cwd=tmp_path)
     # An editable install in this environment would stand in for any file that the package lacks.
-    sources = {Path(home, file.name) for folder, home in FOLDERS.items() for file in checkout.glob(f"{folder}/*.py")}
+    sources = {
+        home / file.relative_to(checkout / folder)
+        for folder, home in FOLDERS.items()
+        for file in (checkout / folder).rglob("*.py")
+    }
     assert {file.relative_to(site) for file in site.rglob("*.py")} == sources
     assert (site / "stp" / "py.typed").exists()
     shutil.rmtree(checkout)

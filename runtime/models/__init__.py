@@ -1,0 +1,1 @@
+"""`stp.accelerate`: faster forwards for the modules of existing models."""
