@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stp.runtime.tracing import plain_eager
+from stp.runtime.tracing import plain_eager, refuse_torchscript
 
 MOST_ROWS = 2**31 - 2**16  # positions are 32-bit, and kernels look a few steps past the end
 
@@ -105,6 +105,7 @@ class RowIndex(NamedTuple):
             raise ValueError(f"{name} must have one axis, but has shape {list(index.shape)}")
         rows = int(rows) if isinstance(rows, np.integer) else rows
         if not isinstance(rows, int | torch.SymInt) or rows < 0:
+            refuse_torchscript()
             raise ValueError(f"{name} needs rows, a whole number that is at least 0, but rows is {rows!r}")
         prepare = _prepare if not torch.compiler.is_compiling() and plain_eager([index]) else _prepare_op
         return RowIndex(prepare(index, rows, group, name), index.shape[0], rows)
