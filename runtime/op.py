@@ -19,7 +19,7 @@ from stp.runtime.executor import shape
 from stp.runtime.indices import grouped_length
 from stp.runtime.mapping import mapped_call
 from stp.runtime.routine import Routine
-from stp.runtime.tracing import plain_eager
+from stp.runtime.tracing import plain_eager, refuse_torchscript
 
 _LEGACY_LEVELS = 64  # torch's limit on nesting its older vmap
 
@@ -36,6 +36,7 @@ def run(
 ) -> Sequence[Tensor]:
     """Call the op, or go around the dispatcher where nothing could tell the difference."""
     if not plain_eager(inputs):
+        refuse_torchscript()
         return op(routine.text, list(inputs), list(indices), list(counts))
     if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
         return run_plainly(routine, inputs, indices, counts)

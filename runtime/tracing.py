@@ -13,6 +13,8 @@ from torch.autograd import forward_ad
 Function = TypeVar("Function", bound=Callable[..., Any])
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 current_device_index = torch._C._accelerator_getDeviceIndex
+_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._is_torch_function_mode_enabled
+_transformed, _scripted = torch._C._are_functorch_transforms_active, torch._C._is_tracing
 
 
 def constant_when_traced(function: Function) -> Function:
@@ -39,7 +41,8 @@ def likeness(inputs: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
     strides: Any = [[None] * x.dim() for x in inputs]
     guards = torch._C._dynamo.guards.TensorGuards(*inputs, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     count, check = len(inputs), guards.check
-    return lambda others: len(others) == count and check(*others) and forward_ad._current_level < 0
+    # The guards miss dual numbers, and the dispatch modes of torch's own tracers.
+    return lambda others: len(others) == count and check(*others) and not _modes() and forward_ad._current_level < 0
 
 
 def plain_eager(inputs: Sequence[Tensor]) -> bool:
@@ -55,8 +58,15 @@ def plain_eager(inputs: Sequence[Tensor]) -> bool:
         ):
             return False
     return (
-        not torch._C._len_torch_dispatch_stack()
-        and not torch._C._are_functorch_transforms_active()
+        not _modes()
+        and not _transformed()
         and forward_ad._current_level < 0
-        and not torch._C._is_tracing()
+        and not _scripted()
+        and not (_function_modes() and torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch))
     )
+
+
+def refuse_torchscript() -> None:
+    """Its tracer turns sizes into tensors, and cannot record a list of them."""
+    if torch.jit.is_tracing():
+        raise RuntimeError("torch.jit.trace cannot record stp's op: use torch.export or torch.compile")
