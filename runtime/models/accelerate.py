@@ -98,7 +98,7 @@ def _outcomes(module: nn.Module, backend: str, seen: set[int] | None = None) -> 
             yield module, _build(module, *known, backend)
         except ValueError as error:
             yield module, str(error)
-        except (AttributeError, TypeError) as error:
+        except (AttributeError, RuntimeError, TypeError) as error:
             yield module, f"it is not built as expected: {error}"
     for name, child in module.named_children():
         if id(child) not in seen and name not in getattr(module, "__codegen__", ()):

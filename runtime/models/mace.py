@@ -73,11 +73,12 @@ class _Interaction(Replacement):
 
 
 class Interaction(_Interaction):
-    """Messages are divided by a density or by the usual number of neighbours. The species act beside or after them."""
+    """Messages are divided by a density or by the usual number of neighbours. Then the species act on them."""
+
+    residual = False
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
-        self.residual = any("Residual" in kind.__name__ for kind in type(module).__mro__ if kind.__name__ in _PLAIN)
         self.by_density = hasattr(module, "density_fn")
         self.radial = Network(module.conv_tp_weights)
         self.linear = LinearMap(module.linear, IR_MUL, IR_MUL, module.conv_tp.irreps_out)
@@ -95,6 +96,12 @@ class Interaction(_Interaction):
         if self.by_density:
             message = message / (_density(block.density_fn(radial), cutoff, edges, x.shape[0]) + 1)
         return (message, self.skip(x, species)) if self.residual else (self.skip(message, species), None)
+
+
+class ResidualInteraction(Interaction):
+    """The species act on the block's input instead."""
+
+    residual = True
 
 
 class NonLinearInteraction(_Interaction):
@@ -180,12 +187,14 @@ class Cutoff(Replacement):
         return (draw.normal(32, 1).abs() * self.module.r_max,)
 
 
-_PLAIN = [f"RealAgnostic{variant}InteractionBlock" for variant in ("", "Residual", "Density", "DensityResidual")]
 REPLACEMENTS = {
     **dict.fromkeys(["MACE", "AtomicDipolesMACE", "AtomicDielectricMACE", "EnergyDipolesMACE"], Scope),
-    # With the base class listed, the report names each block whose forward is none of these.
-    **dict.fromkeys([*_PLAIN, "InteractionBlock"], Interaction),
+    "RealAgnosticInteractionBlock": Interaction,
+    "RealAgnosticDensityInteractionBlock": Interaction,
+    "RealAgnosticResidualInteractionBlock": ResidualInteraction,
+    "RealAgnosticDensityResidualInteractionBlock": ResidualInteraction,
     "RealAgnosticResidualNonLinearInteractionBlock": NonLinearInteraction,
+    "InteractionBlock": Interaction,  # the base class, so that the report names all other blocks
     "EquivariantProductBasisBlock": ProductBasis,
     "PolynomialCutoff": Cutoff,
 }

@@ -1,0 +1,262 @@
+"""Accelerated MACE models against the originals."""
+
+import copy
+import functools
+import os
+import pickle
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import stp
+from tests.models import CUTOFF, assert_agree, crystal, gradients, lone_atom, mace_batch, mace_model
+
+NON_LINEAR = "RealAgnosticResidualNonLinear"
+VARIANTS = {
+    "residual": {},
+    "plain": {"first": "RealAgnostic", "rest": "RealAgnostic", "avg_num_neighbors": 0.7, "use_reduced_cg": True},
+    "density": {
+        "first": "RealAgnosticDensity",
+        "rest": "RealAgnosticDensityResidual",
+        "apply_cutoff": False,
+        "pair_repulsion": True,
+        "distance_transform": "Agnesi",
+    },
+    "non-linear": {
+        "first": NON_LINEAR,
+        "rest": NON_LINEAR,
+        "apply_cutoff": False,
+        "use_agnostic_product": True,
+        "heads": ["one", "two"],
+        "atomic_energies": np.arange(6.0).reshape(2, 3),
+    },
+    "attention": {"rest": "RealAgnosticAttResidual", "max_ell": 1, "correlation": 2},
+}
+BLOCKS = {"", "interactions.0", "interactions.1", "products.0", "products.1", "radial_embedding.cutoff_fn"}
+
+
+def build(variant="residual", **options):
+    """Equal calls give equal models."""
+    torch.manual_seed(1)
+    model = mace_model(**VARIANTS[variant] | options)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("alpha", "beta", "_embedding.weight")):  # these start too large or small to matter
+            torch.nn.init.uniform_(parameter, 0.5, 1)
+    return model
+
+
+@functools.cache
+def pair():
+    """An original and an accelerated model, for the tests that change neither."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return build().to(device), stp.accelerate(build().to(device))
+
+
+def predictions(model, data, **options):
+    output = model(dict(data), compute_stress=True, **options)
+    return {name: output[name] for name in ("energy", "node_energy", "node_feats", "forces", "stress")}
+
+
+def results(model, data):
+    found = predictions(model, data, training=True)
+    assert found["forces"].norm() > 1e-2 and found["stress"].norm() > 1e-4
+    return found | gradients(model, found["forces"].square().sum())
+
+
+class Operations(TorchDispatchMode):
+    """Lists the calls that compute something."""
+
+    def __enter__(self):
+        self.calls = []
+        return super().__enter__()
+
+    def __torch_dispatch__(self, function, types, arguments=(), named=None):
+        output = function(*arguments, **named or {})
+        if not function.is_view and function.__name__ != "_unsafe_view.default":
+            self.calls.append((function.__name__.split(".")[0], output))
+        return output
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_batch_of_cells_agrees_through_the_gradients_of_a_force_loss(variant, device):
+    model = build(variant).to(device)
+    data = mace_batch(model, crystal(), lone_atom(), crystal(1, cubic=True))
+    expected = results(model, data)
+    report = stp.report(stp.accelerate(model))
+    assert (
+        set(report.left) == BLOCKS - set(report.replaced) == ({"interactions.1"} if variant == "attention" else set())
+    )
+    assert_agree(results(model, data), expected)
+
+
+def test_generated_kernels_agree(device):
+    model = build(max_ell=1, correlation=2).to(device)
+    data = mace_batch(model, crystal()[:3])
+    expected = predictions(model, data)
+    assert expected["forces"].norm() > 1e-3
+    assert_agree(predictions(stp.accelerate(model, backend="triton"), data), expected)
+
+
+def test_a_linear_layer_that_joins_the_convolution_s_blocks(device):
+    """As in the models that older versions of MACE saved."""
+    from e3nn import o3
+
+    model = build()
+    block = model.interactions[1]
+    block.linear = o3.Linear(block.conv_tp.irreps_out.simplify(), block.irreps_out).double()
+    assert len(block.linear.irreps_in) < len(block.conv_tp.irreps_out)
+    data = mace_batch(model.to(device), crystal())
+    expected = results(model, data)
+    assert not stp.report(stp.accelerate(model)).left
+    assert_agree(results(model, data), expected)
+
+
+def test_a_lone_atom():
+    plain, fast = pair()
+    data = mace_batch(plain, lone_atom())
+    assert data["edge_index"].shape == (2, 0)
+    assert_agree(predictions(fast, data), predictions(plain, data))
+
+
+def test_the_hessian():
+    data = mace_batch(pair()[0], crystal())
+    expected, found = ({"hessian": model(dict(data), compute_hessian=True)["hessian"]} for model in pair())
+    assert expected["hessian"].norm() > 0.1
+    assert_agree(found, expected)
+
+
+def test_long_self_edges_change_nothing():
+    plain, fast = pair()
+    data = mace_batch(plain, crystal())
+    padded, far = dict(data), data["unit_shifts"].new_tensor([[2.0, 0, 0]] * 5)
+    assert (far @ data["cell"]).norm(dim=1).min() > CUTOFF
+    padded["edge_index"] = torch.nn.functional.pad(data["edge_index"], (0, 5))
+    padded["unit_shifts"] = torch.cat([data["unit_shifts"], far])
+    assert_agree(predictions(fast, padded), predictions(plain, data))
+
+
+def test_indices_that_are_edited_between_calls_are_followed():
+    plain, fast = pair()
+    data = mace_batch(plain, crystal())
+    before = predictions(fast, data)
+    data["node_attrs"].copy_(data["node_attrs"].roll(1, 1))
+    data["edge_index"].copy_(data["edge_index"].flip(0))
+    data["unit_shifts"].neg_()
+    assert not torch.allclose(predictions(plain, data)["forces"], before["forces"])
+    assert_agree(predictions(fast, data), predictions(plain, data))
+
+
+def test_species_that_require_a_gradient_get_it():
+    data = mace_batch(pair()[0], crystal())
+    species = data["node_attrs"] = torch.rand_like(data["node_attrs"]).requires_grad_()
+    expected, found = (
+        {"species": torch.autograd.grad(model(dict(data), training=True)["forces"].norm(), species)[0]}
+        for model in pair()
+    )
+    assert expected["species"].norm() > 1e-2
+    assert_agree(found, expected)
+
+
+def test_mixed_species_are_computed_on_a_cpu_and_refused_where_values_are_not_seen():
+    plain, fast = build(), stp.accelerate(build())
+    data = mace_batch(plain, crystal())
+    data["node_attrs"][1] += 0.25 * data["node_attrs"][1].roll(1)
+    assert_agree(predictions(fast, data), predictions(plain, data))
+    with Operations(), pytest.raises(RuntimeError, match="not one-hot"):
+        predictions(fast, data)
+
+
+def test_forces_take_few_operations_and_no_gradient_of_a_weight():
+    fast = pair()[1]
+    data, frozen = mace_batch(fast, crystal()), copy.deepcopy(fast).requires_grad_(False)
+    seen = []
+    for model in (fast, frozen):
+        predictions(model, data)
+        with Operations() as operations:
+            predictions(model, data)
+        seen.append([(name, len(output) if name == "run" else 1) for name, output in operations.calls])
+    names = Counter(name for name, _ in seen[0])
+    assert seen[0] == seen[1] and names.total() < 250
+    assert names["prepare_index"] == 3  # senders, receivers and species
+    assert not {"_local_scalar_dense", "nonzero", "lift_fresh"} & set(names)
+
+
+def test_an_optimiser_carries_on_and_checkpoints_load_both_ways(device):
+    plain, fast = models = build().to(device), build().to(device)
+    data, before = mace_batch(plain, crystal()), copy.deepcopy(plain.state_dict())
+    for model in models:
+        optimiser = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+        for step in range(3):
+            if model is fast and step == 1:
+                stp.accelerate(model)
+            optimiser.zero_grad()
+            predictions(model, data, training=True)["forces"].square().sum().backward()
+            optimiser.step()
+    assert_agree(dict(fast.named_parameters()), dict(plain.named_parameters()))
+    assert list(fast.state_dict()) == list(before)
+
+    trained = predictions(fast, data)
+    plain.load_state_dict(before, strict=True)
+    untrained = predictions(plain, data)
+    assert not torch.allclose(trained["forces"], untrained["forces"], rtol=1e-3)
+    plain.load_state_dict(fast.state_dict(), strict=True)
+    fast.load_state_dict(before, strict=True)
+    assert_agree(predictions(plain, data), trained)
+    assert_agree(predictions(fast, data), untrained)
+
+
+def test_a_checkpoint_s_constants_are_followed():
+    plain, fast = build(), stp.accelerate(build())
+    state = {name: -value if name.endswith("U_matrix_2") else value for name, value in plain.state_dict().items()}
+    state["radial_embedding.cutoff_fn.p"] = torch.tensor(3)
+    for model in (plain, fast):
+        model.load_state_dict(state)
+        model.interactions[0].set_avg_num_neighbors(0.5)
+    data = mace_batch(plain, crystal())
+    assert set(stp.report(fast).replaced) >= BLOCKS
+    assert_agree(predictions(fast, data), predictions(plain, data))
+
+
+def test_a_float32_model_is_saved_moved_and_made_float64(device):
+    plain, fast = build(dtype=torch.float32), stp.accelerate(build(dtype=torch.float32))
+    data = mace_batch(plain, crystal())
+    assert_agree(predictions(fast, data), predictions(plain, data), 1e-5)
+    fast = pickle.loads(pickle.dumps(fast)).to(device).double()
+    data = mace_batch(plain.to(device).double(), crystal())
+    assert set(stp.report(fast).replaced) >= BLOCKS
+    # Rounded to float32, MACE's coefficients are equivariant to no more than this.
+    assert_agree(predictions(fast, data), predictions(plain, data), 1e-6)
+    assert_agree(predictions(stp.restore(fast), data), predictions(plain, data))
+
+
+def test_a_layer_that_is_exchanged_later_is_used():
+    plain, fast = build(), stp.accelerate(build())
+    for model in (plain, fast):
+        model.interactions[1].linear = torch.nn.Sequential(model.interactions[1].linear, torch.nn.Tanh())
+    data = mace_batch(plain, crystal())
+    assert list(stp.report(fast).left) == ["interactions.1"]
+    assert_agree(predictions(fast, data), predictions(plain, data))
+
+
+def test_the_e3nn_that_mace_pins():
+    site = Path(sys.prefix, "e3nn-0.4.4")
+    if not site.exists():
+        pytest.skip(f"needs {site}, which scripts/setup makes")
+    script = """if True:
+        import copy, mace, e3nn, stp, torch
+        from tests import test_accelerate, test_mace
+        assert e3nn.__version__ == "0.4.4"
+        test_accelerate.test_results_and_derivatives_agree("cpu")
+        test_accelerate.test_a_copy_is_accelerated_and_has_its_own_weights(copy.deepcopy, "cpu")
+        test_mace.test_a_batch_of_cells_agrees_through_the_gradients_of_a_force_loss("residual", "cpu")
+    """
+    paths = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    root, variables = Path(__file__).parent.parent, os.environ | {"PYTHONPATH": paths}
+    done = subprocess.run([sys.executable, "-c", script], cwd=root, env=variables, text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr
