@@ -31,7 +31,7 @@ class Precision:
 FLOAT32 = Precision("float32 as pairs of float16", "float16", 2, 2)
 TF32 = Precision("TF32's precision, as scaled float16", "float16", 2, 1)
 FLOAT64 = Precision("float64", "float64", 8, 1)
-WAVES = 4, 32  # programs of a reduction for each multiprocessor
+WAVES, SHORT_RUN = 4, 400  # a reduction's programs for each multiprocessor, and rows that repay starting one
 PACKED_ROWS = 32  # of the batch, for one program of the kernel that packs them
 
 
@@ -180,8 +180,9 @@ class TileKernel(RunKernel):
             return self.rows * max(1, min(sweep, 16))
         # Few runs, as each writes a partial sum; but enough to fill the device, and to keep float32 sums short.
         # Equal jobs fill whole waves. Unequal ones drift apart, and meet their rows in the cache only in short runs.
-        waves = WAVES[len(self.groups) > 1]
-        length = -(-sizes.batch // max(1, waves * device.processors // self.jobs))
+        length = -(-sizes.batch // max(1, WAVES * device.processors // self.jobs))
+        if len(self.groups) > 1:
+            length = max(length // 8, min(length // 2, SHORT_RUN))
         length = max(4 * self.rows, min(length, 256 * self.rows))
         return -(-sizes.batch // -(-sizes.batch // length))
 

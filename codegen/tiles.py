@@ -97,15 +97,17 @@ def _choices(program: Program, contractions: Sequence[Contraction], precision: P
         yield Blocks(32, 64, 64, 4, 1) if products[0].reduces else Blocks(64, 16, 64, 4, stages)
     elif products[0].reduces:
         if plain and inner >= 1024:
-            yield Blocks(64, 128, 128, 8, 3)
+            yield Blocks(64, 128, 128, 8, 3) if outer > 64 else Blocks(32, 128, 64, 4, 3)
         if plain:
-            yield Blocks(64, 64, 128, 4, 2 if outer > 64 else 3)
+            yield Blocks(32 if outer > 64 else 64, 64, 128, 4, 3)
         yield Blocks(32, 64, 128, 4, 1) if outer > 64 else Blocks(32, 64, 64, 2, 1)
     else:
         if plain and len(products) == 1 and len(products[0].extents) == 2 and inner <= 128 < outer:
             yield Blocks(64, 64, 128, 4, 1, resident=True)
         if plain and min(inner, outer) >= 512:
             yield Blocks(128, 64, 128, 8, 3)
+        if not plain and inner >= 128 and all(len(found.term.factors) == 2 for found in products):
+            yield Blocks(64, 64, 128, 4, 1)
         yield Blocks(64, 32, 128, 4, stages)
     yield Blocks(32, 32, 64, 4, 1)
     yield Blocks(16, 16, 32, 2, 1)

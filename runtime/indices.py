@@ -31,21 +31,21 @@ def _prepare(index: Tensor, rows: int, group: bool, name: str) -> Tensor:
         low, high = map(int, index.aminmax())
         if low < 0 or high >= rows:
             raise IndexError(f"{name} holds {low if low < 0 else high}, but there are {rows} rows")
-    # One call narrows, copies and checks. It asserts on a GPU, as torch's own indexing does, and does not wait for it.
-    checked = torch.arange(rows, dtype=torch.int32, device=index.device).index_select(0, index)
-    return grouped(checked, index.shape[0], rows) if group else checked
+    if group:
+        return grouped(index, index.shape[0], rows)
+    # Selecting from a range narrows, copies and checks in one call. On a GPU it asserts, and nothing waits for that.
+    return torch.arange(rows, dtype=torch.int32, device=index.device).index_select(0, index)
 
 
 def grouped(index: Tensor, batch: int, rows: int) -> Tensor:
-    """The grouped form of a prepared index."""
+    """The grouped form of an index, which is checked on the way."""
     if index.shape[0] != batch:
         return index
     # A radix sort takes time in proportion to the width of its keys.
-    keys, order = index.to(torch.uint8 if rows < 2**8 else torch.int16 if rows < 2**15 else torch.int32).sort(
-        stable=True
-    )
-    starts = torch.searchsorted(keys, torch.arange(rows + 1, dtype=keys.dtype, device=index.device), out_int32=True)
-    return torch.cat([index, order.int(), starts])
+    dtype = torch.uint8 if rows < 2**8 else torch.int16 if rows < 2**15 else torch.int32
+    values = torch.arange(rows + 1, dtype=dtype, device=index.device)
+    keys, order = values[:-1].index_select(0, index).sort(stable=True)
+    return torch.cat([index, order, torch.searchsorted(keys, values)]).int()
 
 
 def pieces(indices: Sequence[Tensor], batch: int, size: int) -> Iterator[tuple[slice | Tensor, int, list[Tensor]]]:
