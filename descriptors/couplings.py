@@ -8,17 +8,21 @@ from __future__ import annotations
 
 import bisect
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from stp.descriptors.groups import O3, Group
 from stp.descriptors.instructions import Coupling
 from stp.descriptors.irreps import Irrep, Irreps, IrrepsLike, common_group
+from stp.limits import Totals
 
 
 def fully_connected(irreps_in1: IrrepsLike, irreps_in2: IrrepsLike, irreps_out: IrrepsLike) -> Coupling:
     """Every allowed path, with a weight for each triple of channels."""
     first, second, output = Irreps(irreps_in1), Irreps(irreps_in2), Irreps(irreps_out)
     common_group(irreps_in1=first, irreps_in2=second, irreps_out=output)
+    outputs = _counted(output)
+    _check_size(first, second, lambda x, y: ((z, count * z.solutions(x, y)) for z, count in outputs))
     instructions = [
         (i, j, k, "uvw", True, 1.0, n)
         for i, x in enumerate(first)
@@ -66,8 +70,21 @@ def _products(
     first: Irreps, second: Irreps, filter_ir_out: IrrepsLike | None, weighted: bool
 ) -> list[tuple[int, int, Irrep, int]]:
     keep = _filter(filter_ir_out, common_group(irreps_in1=first, irreps_in2=second))
+    _check_size(first, second, lambda x, y: ((z, 1) for z, _ in _outputs(x, y, keep, weighted)))
     pairs = itertools.product(enumerate(first), enumerate(second))
     return [(i, j, ir, n) for (i, x), (j, y) in pairs for ir, n in _outputs(x.ir, y.ir, keep, weighted)]
+
+
+def _check_size(first: Irreps, second: Irreps, paths: Callable[[Irrep, Irrep], Iterator[tuple[Irrep, int]]]) -> None:
+    """Refuse a product past the limits before listing it. `paths` counts those of two blocks into each irrep."""
+    totals = Totals()
+    for (x, xs), (y, ys) in itertools.product(_counted(first), _counted(second)):
+        for z, count in paths(x, y):
+            totals += Totals(xs * ys * count, xs * ys * count * x.dim * y.dim * z.dim)
+
+
+def _counted(irreps: Irreps) -> list[tuple[Irrep, int]]:
+    return list(Counter(ir for mul, ir in irreps if mul).items())
 
 
 def _outputs(x: Irrep, y: Irrep, keep: Callable[[Irrep], bool], weighted: bool) -> Iterator[tuple[Irrep, int]]:

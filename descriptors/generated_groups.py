@@ -48,6 +48,13 @@ class GeneratedGroup(Group):
     def from_definition(name: Any, irreps: Any, coefficients: Any) -> GeneratedGroup:
         """Pickles name this function, so it must keep its name and module."""
         irreps, coefficients = checks.sequence(irreps, "'irreps'"), checks.sequence(coefficients, "'coefficients'")
+        for item in irreps:
+            if not isinstance(item, list | tuple) or len(item) != 3 or not isinstance(item[0], str):
+                raise ValueError(f"each of 'irreps' must be [name, algebra, discrete], got {checks.brief(item)}")
+        for item in coefficients:
+            names = item[0] if isinstance(item, list | tuple) and len(item) == 2 else None
+            if not isinstance(names, list | tuple) or not all(isinstance(own, str) for own in names):
+                raise ValueError(f"each of 'coefficients' must be [three names, arrays], got {checks.brief(item)}")
         algebra = {own: matrices for own, matrices, _ in irreps}
         discrete = {own: matrices for own, _, matrices in irreps}
         given = {tuple(names): arrays for names, arrays in coefficients}

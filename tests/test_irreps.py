@@ -122,3 +122,22 @@ def test_wigner_matrices_of_a_matrix_in_both_layouts(float64):
 def test_bad_group_elements(attempt, message):
     with pytest.raises(ValueError, match=message):
         attempt(Irreps("1o"))
+
+
+def test_fuzzed_text_is_read_as_e3nn_reads_it_or_refused():
+    rng, accepted = random.Random(0), 0
+    junk = [*"0123xeoyE+ \n\t-_.*,()\0é٣²", "\ufeff", "99", "9" * 20, ""]
+    for _ in range(4000):
+        letters = list("+".join(f"{rng.randrange(20)}x{rng.randrange(9)}e" for _ in range(rng.randint(1, 3))))
+        for _ in range(rng.randint(1, 2)):
+            at = rng.randrange(len(letters) + 1)
+            letters[at : at + rng.randrange(2)] = [rng.choice(junk)]
+        text = "".join(letters)
+        try:
+            irreps = Irreps(text)
+        except ValueError as error:
+            assert "got" in str(error) and len(str(error)) < 200
+            continue
+        accepted += 1
+        assert irreps == o3.Irreps(text.lower().replace("\ufeff", "")) == Irreps(str(irreps)), text
+    assert 400 < accepted < 3000

@@ -5,12 +5,15 @@ import io
 import json
 import pickle
 import random
+import re
 
 import numpy as np
 import pytest
 
 from stp import limits
 from stp.descriptor import SegmentedTensorProduct
+from stp.descriptors import Irreps, linear
+from stp.descriptors.groups import SO3, Group
 from stp.evaluator import evaluate
 from stp.lower import lower
 from stp.polynomial import SegmentedPolynomial, as_polynomial
@@ -108,15 +111,28 @@ def test_text_past_the_limit_is_neither_read_nor_written(monkeypatch):
             attempt()
 
 
-def test_fuzzed_documents_load_whole_or_raise_a_value_error():
+def documents():
+    return [VERSION_1, as_polynomial(loads(VERSION_1)).to_json(), *(random_descriptor(n).to_json() for n in range(6))]
+
+
+def documents_with_groups():
+    turn, given = [[0, -1], [1, 0]], {("1", "0", "1"): np.eye(2)[:, None]}
+    algebra, discrete = {"0": [[[0]]], "1": [turn]}, {"0": [[[1]]], "1": [[[1, 0], [0, -1]]]}
+    groups = Group.from_generators("O(2)", algebra=algebra, discrete=discrete, coefficients=given), SO3
+    return [linear(*[Irreps("2x1", group)] * 2).to_json() for group in groups]
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+@pytest.mark.parametrize("samples", [documents, documents_with_groups])
+def test_fuzzed_documents_load_whole_or_raise_a_value_error(samples):
     def places(node):
         for key in node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
             yield node, key
             yield from places(node[key])
 
     junk = [None, True, -1, 0, 1, 2, 2**31 - 1, 10**30, 1.5, float("nan"), "", "u", "1o", [], [[]], [0], [[1, 2]], {}]
-    texts = [VERSION_1, as_polynomial(loads(VERSION_1)).to_json(), *(random_descriptor(n).to_json() for n in range(6))]
-    rng, loaded = random.Random(0), 0
+    junk += [1e300, 10**400]
+    texts, rng, loaded = samples(), random.Random(0), 0
     for _ in range(2500):
         data = json.loads(rng.choice(texts))
         node, key = rng.choice(list(places(data)))
@@ -128,6 +144,7 @@ def test_fuzzed_documents_load_whole_or_raise_a_value_error():
             d = loads(json.dumps(data))
         except ValueError as error:
             assert str(error).startswith("cannot load the saved descriptor")
+            assert not re.search("unpack|unhashable|not iterable|reshape", str(error))  # Python's words, not ours
             continue
         loaded += 1
         assert loads(d.to_json()) == d
