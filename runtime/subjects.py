@@ -42,10 +42,12 @@ def torch_subject(
 
     def call(*arguments: Any) -> list[Array]:
         # Every call draws the same random numbers, as for dropout, and the caller's sequence does not move.
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        accelerators = [] if device.type == "cpu" else [device]
+        with torch.random.fork_rng(accelerators, device_type=device.type):
             torch.default_generator.manual_seed(seed)
-            if device.type == "cuda":
-                torch.cuda.default_generators[device.index].manual_seed(seed)
+            if accelerators:
+                state = torch.Generator(device).manual_seed(seed).get_state()
+                torch.get_device_module(device).set_rng_state(state, device)
             results = function(*map(to_tensor, arguments))
         return list(map(_to_array, results if isinstance(results, tuple | list) else [results]))
 

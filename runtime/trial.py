@@ -10,6 +10,7 @@ import torch
 
 from stp.polynomial import Descriptor, as_polynomial
 from stp.runtime.compiled import Compiled
+from stp.runtime.devices import TRITON_DEVICES
 
 GPU_ROWS, CPU_ROWS = 50_000, 2_000
 
@@ -18,9 +19,9 @@ class Trial:
     """It runs on the GPU if there is one. The descriptor has one output."""
 
     def __init__(self, descriptor: Descriptor) -> None:
-        self.on_gpu = torch.cuda.is_available()
-        self.device = torch.device("cuda" if self.on_gpu else "cpu")
-        self.device_name = torch.cuda.get_device_name() if self.on_gpu else "the CPU"
+        found = [kind for kind in TRITON_DEVICES if torch.get_device_module(kind).is_available()]
+        self.on_gpu, self.device = bool(found), torch.device(found[0] if found else "cpu")
+        self.device_name = torch.get_device_module(self.device).get_device_name() if self.on_gpu else "the CPU"
         self.rows = GPU_ROWS if self.on_gpu else CPU_ROWS
         self.compiled = Compiled(descriptor)
         polynomial, generator = as_polynomial(descriptor), torch.Generator(self.device).manual_seed(0)
