@@ -6,7 +6,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stp.ir import Access, Term
 
@@ -77,18 +77,21 @@ class Expressions:
         scalars: dict[tuple[Access, ...], list[Addend]] = defaultdict(list)
         for term in terms:
             ((_, value),) = term.coefficients
-            factors = sorted(term.factors, key=lambda factor: (nesting.order.index(factor.buffer), factor))
+            factors = sorted(term.factors, key=lambda f: (nesting.order.index(f.buffer), f.offset, f.strides))
             wide = tuple(factor for factor in factors if any(factor.strides) or not term.extents)
             constant = () if abs(abs(value) - 1) < 4e-16 else (abs(value),)
-            scalars[wide].append(Addend(1 if value > 0 else -1, (*(f for f in factors if f not in wide), *constant)))
+            narrow = [factor for factor in factors if term.extents and not any(factor.strides)]
+            scalars[wide].append(Addend(1 if value > 0 else -1, (*narrow, *constant)))
         monomials = []
         for wide, polynomial in scalars.items():
             sign, scalar = self._value(self._nest(polynomial))
             monomials.append(Addend(sign, scalar + wide if nesting.scalars_outside else wide + scalar))
         return self._nest(monomials)
 
-    def _nest(self, monomials: Iterable[Addend]) -> Sum:
+    def _nest(self, monomials: Sequence[Addend]) -> Sum:
         """Pull each first factor out of the monomials that start with it."""
+        if len(monomials) == 1 and len(monomials[0].factors) <= 2:  # most are, and have nothing to pull out
+            return (monomials[0],)
         rests: dict[tuple[Factor, ...], list[Addend]] = defaultdict(list)
         for sign, factors in monomials:
             rests[factors[:1]].append(Addend(sign, factors[1:]))
@@ -105,15 +108,15 @@ class Expressions:
         """The sum as a sign and at most one factor."""
         if len(total) == 1 and len(total[0].factors) <= 1:
             return total[0]
-        ordered = sorted(total, key=lambda addend: [(type(f).__name__, f) for f in addend.factors])
+        ordered = sorted(total, key=_rank) if len(total) > 1 else total
         sign = ordered[0].sign
         total = tuple(Addend(addend.sign * sign, addend.factors) for addend in ordered)
-        if total not in self._known:
+        if (value := self._known.get(total)) is None:
             factors = [factor for addend in total for factor in addend.factors if not isinstance(factor, float)]
             held = all(factor.held if isinstance(factor, Value) else self.held(factor) for factor in factors)
-            self._known[total] = Value(len(self.values), axes_of(*factors), held)
+            value = self._known[total] = Value(len(self.values), axes_of(*factors), held)
             self.values.append(total)
-        return Addend(sign, (self._known[total],))
+        return Addend(sign, (value,))
 
 
 def axes_of(*factors: Factor) -> frozenset[int]:
@@ -125,6 +128,14 @@ def axes_of(*factors: Factor) -> frozenset[int]:
         elif isinstance(factor, Value):
             found.update(factor.axes)
     return frozenset(found)
+
+
+def _rank(addend: Addend) -> list[tuple[Any, ...]]:
+    """An order of addends, in plain tuples because those compare fastest."""
+    return [
+        (0, f.buffer, f.offset, f.strides) if isinstance(f, Access) else (1 if isinstance(f, Value) else 2, f)
+        for f in addend.factors
+    ]
 
 
 def _nestings(terms: Sequence[Term]) -> list[Nesting]:

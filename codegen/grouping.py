@@ -41,14 +41,21 @@ class Piece:
 
 def components(items: Sequence[Item], links: Callable[[Item], Iterable[Hashable]]) -> list[list[Item]]:
     """The classes of items that are connected through common links, in their first order."""
-    from networkx.utils import UnionFind
+    parents = list(range(len(items)))
 
-    classes = UnionFind()
+    def root(number: int) -> int:
+        while parents[number] != number:
+            parents[number] = parents[parents[number]]
+            number = parents[number]
+        return number
+
+    first: dict[Hashable, int] = {}
     for number, item in enumerate(items):
-        classes.union(number, *((link,) for link in links(item)))
+        for link in links(item):
+            parents[root(number)] = root(first.setdefault(link, number))
     found = defaultdict(list)
     for number, item in enumerate(items):
-        found[classes[number]].append(item)
+        found[root(number)].append(item)
     return list(found.values())
 
 

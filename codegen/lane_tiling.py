@@ -38,7 +38,7 @@ class Tiling:
     ) -> None:
         self.program, self.owner, self.device, self.itemsize = program, owner, device, itemsize
         self.axes, self.rows = axes, rows
-        self.weight = functools.cache(self._weight)
+        self.weight, self.cost = functools.cache(self._weight), functools.cache(self._cost)
         self._arithmetic = functools.cache(self._measure)
 
         # As Triton lays a tile out: a vector for each thread along the last axis, then threads from the inside out.
@@ -65,14 +65,13 @@ class Tiling:
         return [group for part in parts for group in pack(part, fits, (wide, streamed))]
 
     def fits(self, pieces: Sequence[Piece], registers: float) -> bool:
-        return self.registers(pieces) <= registers and self.instructions(pieces) <= MOST_INSTRUCTIONS
+        # Factoring takes longest, so it is left out for pieces whose elements alone are too many.
+        if (live := self._live(pieces)) > registers:
+            return False
+        return live + self._temporaries(pieces) <= registers and self.instructions(pieces) <= MOST_INSTRUCTIONS
 
     def registers(self, pieces: Sequence[Piece]) -> int:
-        held = frozenset(element for piece in pieces for element in piece.elements if self.held(element))
-        live = sum(map(self.weight, held)) + peak(pieces, lambda e: 0 if e in held else self.weight(e))
-        # With several rows a step, addresses and masks differ between threads and take their registers.
-        values = max(self._arithmetic(piece).registers for piece in pieces)
-        return live + max(0, values - SPARE_REGISTERS) + 32 * (self.rows > 1)
+        return self._live(pieces) + self._temporaries(pieces)
 
     def instructions(self, pieces: Sequence[Piece]) -> int:
         """Of one step."""
@@ -112,9 +111,18 @@ class Tiling:
     def held(self, element: Element) -> bool:
         return constant_in_run(self.rows_of(element), self.owner)
 
-    def cost(self, axes: frozenset[int]) -> int:
+    def _cost(self, axes: frozenset[int]) -> int:
         """The numbers that a thread has of a value with these axes."""
         return math.prod(self.per_thread[axis] for axis in axes)
+
+    def _live(self, pieces: Sequence[Piece]) -> int:
+        held = frozenset(filter(self.held, frozenset().union(*(piece.elements for piece in pieces))))
+        live = sum(map(self.weight, held)) + peak(pieces, lambda e: 0 if e in held else self.weight(e))
+        # With several rows a step, addresses and masks differ between threads and take their registers.
+        return live + 32 * (self.rows > 1)
+
+    def _temporaries(self, pieces: Sequence[Piece]) -> int:
+        return max(0, max(self._arithmetic(piece).registers for piece in pieces) - SPARE_REGISTERS)
 
     def _weight(self, element: Element) -> int:
         return self.cost(axes_of(element.access)) * self.itemsize // 4

@@ -21,6 +21,7 @@ BACKENDS = ("auto", "triton", "lane", "tile", "matmul")
 MOST_SINGLE_DEGREE = 5
 # Compile time grows faster than a kernel's length.
 MOST_SCALAR_TERMS, MOST_FORCED_TERMS, MOST_MATRICES = 20_000, 200_000, 256
+MOST_SHAPES = 64  # each is a function of a lane kernel, which takes 0.1 to 0.3 s to compile
 FEW_PRODUCTS = 10**8  # a lane kernel on an H100 does these in the 15 us that a launch costs the host
 PIECE_BYTES = 3 * 2**30  # of scratch space for one piece of the batch
 
@@ -148,6 +149,9 @@ def _lanes_or_matmul(steps: Steps, terms: Sequence[Term]) -> None:
         if not automatic:
             raise ValueError(f"{reason}. Use backend='auto' or 'matmul'")
         unfit = dict.fromkeys(terms, reason)
+    shapes = {tuple(term.extents[mode] for mode in lane_modes(term)) for term in terms if term not in unfit}
+    if automatic and len(shapes) > MOST_SHAPES:
+        unfit = dict.fromkeys(terms, f"a fused kernel would have {len(shapes):,} shapes; the limit is {MOST_SHAPES}")
     if unfit:
         steps.matmul(list(unfit), next(iter(unfit.values())))
     steps.lanes(

@@ -23,6 +23,8 @@ from stp.ir import BATCHED, Access, Batched, Buffer, Indexed, Program, Rows, Sha
 from stp.passes import normalize
 
 LEAST_JOB_BYTES = 4096  # an H100 starts programs no faster than it moves about this much
+# That a lane kernel unrolls, for one element and in all. Compile time grows with the square of a function's loads.
+MOST_COPIES, MOST_PARTIAL_SUMS = 128, 4096
 
 
 class Steps:
@@ -75,6 +77,9 @@ class Steps:
 
     def _owner(self, terms: Sequence[Term]) -> int | None:
         """The grouped index that spares the most traffic when its rows stay in registers."""
+        # Polynomials of a high degree are bound by arithmetic, and need the registers more than fewer loads.
+        if all(self.rows(term.output) == BATCHED for term in terms) and any(len(term.factors) > 3 for term in terms):
+            return None
         columns: dict[int, int] = defaultdict(int)
         for buffer in _buffers_of(terms):
             rows = self.buffers[buffer].rows
@@ -145,7 +150,11 @@ class Steps:
         for added in sums:
             source, rows = self.rows(added[0].factors[0]), self.rows(added[0].output)
             index = rows.index if isinstance(rows, Indexed) and source == BATCHED else None
-            self._lanes(added, index, "adds partial sums in a fixed order", source, final=True)
+            reason, copies = "adds partial sums in a fixed order", [len(term.coefficients) for term in added]
+            if max(copies) > MOST_COPIES or sum(copies) > MOST_PARTIAL_SUMS:
+                self.matmul(added, reason, source)
+            else:
+                self._lanes(added, index, reason, source, final=True)
 
     def _started(self, outputs: Sequence[int], over: Rows) -> frozenset[int]:
         """Which outputs may hold a value already. Shared ones do not count: each run writes a partial sum."""

@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 
 from stp.codegen.device import DEVICES, Device
+from stp.runtime.binaries import own_files
 
 TRITON_DEVICES = ("cuda", "xpu")  # torch calls AMD's GPUs "cuda" too
 
@@ -36,7 +37,8 @@ def limits(device: torch.device, backend: str) -> Device:
 
     properties = torch.get_device_module(device).get_device_properties(device)
     index = torch.accelerator.current_device_index() if device.index is None else device.index
-    reported, target = driver.active.utils.get_device_properties(index), driver.active.get_current_target()
+    with own_files():  # Triton builds a library to ask the driver
+        reported, target = driver.active.utils.get_device_properties(index), driver.active.get_current_target()
     return Device(
         properties.name,
         cache=getattr(properties, "L2_cache_size", DEVICES["a100"].cache),

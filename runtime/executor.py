@@ -12,6 +12,7 @@ from stp.codegen.lane_kernel import LaneKernel
 from stp.codegen.plan import Plan
 from stp.ir import BATCHED, Batched, Buffer, Shared, Sizes
 from stp.runtime.indices import pieces
+from stp.runtime.kernels import load
 from stp.runtime.runners import KernelRunner, runner
 
 
@@ -35,6 +36,11 @@ class Executor:
         self.runners = [runner(step.kernel, plan, device, dtype) for step in plan.steps]
         self.outputs = range(len(plan.program.inputs), len(plan.program.inputs) + len(plan.program.outputs))
         self.is_one_launch = _is_one_launch(plan)
+
+    def load(self) -> None:
+        """Get all kernels ready together, which is faster than each at its first launch."""
+        kernels = [runner for runner in self.runners if isinstance(runner, KernelRunner)]
+        load(request for runner in kernels for request in runner.requests())
 
     def bound(self, sizes: Sizes) -> Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]:
         """A function of the inputs and indices. Small calls spend longer on the host than in their one kernel."""

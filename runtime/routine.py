@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from stp import codegen, derivatives
+from stp import derivatives
 from stp.codegen.device import Device
-from stp.codegen.plan import Target
+from stp.codegen.plan import Plan, Target
 from stp.codegen.planner import has_matrices, many_rows, plan
 from stp.ir import Program, Sizes, decode_rows, dumps, loads
+from stp.runtime import cache
 from stp.runtime.devices import allows_tf32, limits
 from stp.runtime.executor import Executor
 from stp.runtime.indices import MOST_ROWS
+from stp.runtime.progress import working
 from stp.runtime.tracing import current_device_index
 
 _deterministic = torch.are_deterministic_algorithms_enabled
@@ -39,8 +40,9 @@ class Routine:
 
     @staticmethod
     def of(program: Program, backend: str) -> Routine:
-        text = f"{backend} {_generator_hash()} {dumps(program)}"
-        return _LIVE.setdefault(text, Routine(program, backend, text))
+        # With the hash, no cache, torch's or ours, can serve what another version generated.
+        text = f"{backend} {cache.code_hash()} {dumps(program)}"
+        return _LIVE.get(text) or _LIVE.setdefault(text, Routine(program, backend, text))
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
@@ -87,8 +89,19 @@ class Routine:
         key = device, dtype, self._settings(indices, counts[0])
         if (executor := self._executors.get(key)) is None:
             target = self.target(limits(device, self.backend), dtype, indices, counts)
-            executor = self._executors[key] = Executor(plan(self.program, target), device, dtype)
+            executor = Executor(self._plan(target), device, dtype)
+            if counts[0]:  # an empty call launches nothing
+                executor.load()
+            self._executors[key] = executor
         return executor
+
+    def _plan(self, target: Target) -> Plan:
+        name = cache.key(self.text, asdict(target))
+        if (found := cache.read(name)) is None:
+            with working(f"planning a product of {len(self.program.terms):,} paths"):
+                found = plan(self.program, target)
+            cache.write(name, found)
+        return cast(Plan, found)
 
     def target(self, device: Device, dtype: torch.dtype, indices: Sequence[Tensor], counts: Sequence[int]) -> Target:
         return Target(device, max(4, dtype.itemsize), self.backend, *self._settings(indices, counts[0]))
@@ -102,10 +115,3 @@ class Routine:
         if (found := self._derived.get(key)) is None:
             found = self._derived[key] = Routine.of(derive(), self.backend)
         return found
-
-
-@functools.cache
-def _generator_hash() -> str:
-    """Part of every routine's text, so that torch's compile cache cannot serve what another version generated."""
-    files = sorted(Path(codegen.__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]

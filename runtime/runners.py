@@ -6,7 +6,7 @@ A runner takes the step's inputs, the values that its outputs hold so far (or No
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from stp.codegen.plan import Kernel, Plan, Target
 from stp.codegen.runs import RunKernel
 from stp.codegen.tile_kernel import TileKernel
 from stp.ir import Shared, Sizes
+from stp.runtime.binaries import Request
 from stp.runtime.indices import grouped
 from stp.runtime.kernels import Launcher
 from stp.runtime.matmul import MatmulRunner
@@ -48,7 +49,7 @@ class KernelRunner:
             owning = grouped(indices[owner], sizes.batch, sizes.indexed[owner])
             indices = [*indices[:owner], owning, *indices[owner + 1 :]]
         spills, used = counts[2], [indices[index] for index in kernel.indices]
-        spilled = {number: self._output(number, spills) if spills else outputs[number] for number in self.spilled}
+        spilled = {number: self._spill(number, spills) if spills else outputs[number] for number in self.spilled}
         self.launch(programs, [*inputs, *outputs, *self._extras(inputs, used, sizes), *spilled.values(), *used], counts)
         for number, spill in spilled.items() if spills else ():
             self.spilled[number](spill_programs(spill.shape[1], spills), (outputs[number], spill, owning), counts)
@@ -69,6 +70,18 @@ class KernelRunner:
 
         return call
 
+    def requests(self) -> Iterator[tuple[Launcher, Request]]:
+        """Every kernel that a call may launch."""
+        program, indices = self.kernel.program, [torch.int32] * len(self.kernel.indices)
+        operands = [self.dtype] * (len(program.inputs) + len(program.outputs))
+        dtypes = [*operands, *self._extra_dtypes(), *[self.dtype] * len(self.spilled), *indices]
+        yield self.launch, self.launch.request(dtypes, 3)
+        for launcher in self.spilled.values():
+            yield launcher, launcher.request([self.dtype, self.dtype, torch.int32], 3)
+
+    def _extra_dtypes(self) -> Sequence[torch.dtype]:
+        return ()
+
     def _geometry(self, sizes: Sizes) -> tuple[int, tuple[int, int, int], list[int]]:
         """The number of programs, the kernel's three counts, and the rows of each output as the kernel sees it."""
         kernel, length = self.kernel, self.kernel.run_length(sizes, self.target.device)
@@ -84,6 +97,9 @@ class KernelRunner:
 
     def _output(self, number: int, rows: int) -> Tensor:
         return self._maker(number, rows)()
+
+    def _spill(self, number: int, runs: int) -> Tensor:
+        return self._output(number, runs)
 
     def _maker(self, number: int, rows: int) -> Callable[[], Tensor]:
         size = self.kernel.program.outputs[number].size
@@ -108,6 +124,14 @@ class TileRunner(KernelRunner):
         tables, arithmetic = self.source.tables.values, torch.float64 if kernel.double else torch.float32
         self.offsets = torch.tensor([*tables["offsets"], 0], dtype=torch.int32, device=device)
         self.coefficients = torch.tensor([*tables["coefficients"], 0], dtype=arithmetic, device=device)
+
+    def requests(self) -> Iterator[tuple[Launcher, Request]]:
+        yield from super().requests()
+        inputs, indices = [self.dtype] * len(self.kernel.program.inputs), [torch.int32] * len(self.kernel.indices)
+        yield self.pack, self.pack.request([*inputs, *self._extra_dtypes(), *indices], 1)
+
+    def _extra_dtypes(self) -> Sequence[torch.dtype]:
+        return self.packed_dtype, torch.float32, self.offsets.dtype, self.coefficients.dtype
 
     def _extras(self, inputs: Sequence[Tensor], indices: Sequence[Tensor], sizes: Sizes) -> Sequence[Tensor]:
         source, rows = self.source, sizes.rows(self.source.packed)

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import torch
@@ -7,6 +8,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+else:
+    # Workers inherit the cache, so that each kernel is compiled once in a run of the suite.
+    CACHE = tempfile.TemporaryDirectory(prefix="stp-tests-")
+    os.environ["STP_CACHE_DIR"] = CACHE.name
 
 
 def pytest_runtest_setup(item):
@@ -30,6 +35,20 @@ def backend(request):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh_plans(monkeypatch):
+    from stp.runtime import routine
+
+    monkeypatch.setattr(routine.Routine, "_plan", lambda self, target: routine.plan(self.program, target))
+
+
+@pytest.fixture(autouse=True)
+def no_patched_plans_on_disk(request):
+    """A test may patch the planner, which the keys of the cache know nothing of."""
+    if "monkeypatch" in request.fixturenames:
+        request.getfixturevalue("fresh_plans")
 
 
 @pytest.fixture

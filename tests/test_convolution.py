@@ -166,7 +166,7 @@ def test_changing_sizes_plan_and_compile_once(backend, device, monkeypatch):
     problem.check(*random_edges(17, 3), 3, device, order=1)
     monkeypatch.setattr("stp.runtime.routine.plan", lambda *arguments: again.append("plan") or planner.plan(*arguments))
     if device.type != "cpu":
-        monkeypatch.setattr("triton.knobs.runtime.jit_cache_hook", lambda **_: again.append("kernel"))
+        monkeypatch.setattr("triton.knobs.compilation.listener", lambda **_: again.append("kernel"))
     for edges, nodes in [(1, 1), (2, 5), (16, 16), (5, 2)]:
         problem.check(*random_edges(edges, nodes), nodes, device, order=1)
     assert not again

@@ -192,3 +192,21 @@ def test_planning_imports_neither_torch_nor_triton():
         print("@triton.jit" in plan(program, Target(DEVICES["h100"], 4)).source(), {"torch", "triton"} & {*sys.modules})
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "True set()"
+
+
+def test_paths_of_many_shapes_are_not_compiled():
+    def triangle(count):
+        descriptor = stp.SegmentedTensorProduct.from_subscripts("u,u,u")
+        for width in range(2, 2 + count):
+            descriptor.add_path(None, None, None, dims={"u": width})
+        return planned(program(descriptor, BATCHED, BATCHED))
+
+    assert kinds(triangle(64)) == {"lane"} and kinds(triangle(65)) == {"matmul"}
+    assert "65 shapes; the limit is 64" in explained(triangle(65))
+
+
+def test_many_partial_sums_are_not_unrolled():
+    for channels, kind in [(1024, "lane"), (65536, "matmul")]:
+        forward = program(D.channelwise_tensor_product(f"{channels}x1o", "1o"), BATCHED, BATCHED, BATCHED)
+        last = planned(backward(forward), deterministic=True).steps[-1]
+        assert "partial sums" in last.reason and KINDS[type(last.kernel)] == kind
