@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from stp.descriptors.contraction import STACKED, Contraction
 from stp.descriptors.irreps import IrrepsLike
+from stp.runtime.compiled import autocasting
 from stp.runtime.layer import Layer
 from stp.runtime.species import Species, aligned, check_table, count_species
 
@@ -125,8 +127,8 @@ class MaceContraction(_ContractionLayer):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """The weights of the equal `SymmetricContraction`."""
-        redundant = torch.cat([getattr(owner, name) for tables in self._tables for owner, name in tables], dim=1)
-        return torch.bmm(self.projection.expand(self.species, -1, -1), redundant).flatten(1)
+        tables = [getattr(owner, name) for tables in self._tables for owner, name in tables]
+        return minimal_weights(self.projection, tables)
 
     def _project(self, *_: Any) -> None:
         """Read U, also after loading: its signs depend on the version of e3nn that made it."""
@@ -141,6 +143,13 @@ class MaceContraction(_ContractionLayer):
                     raise ValueError(f"{name} has shape {u.shape}, but the irreps and weights need {shape}")
                 columns.append(contraction.coordinates(np.moveaxis(u.reshape(shape), 0, -2), output, name))
         self.projection = torch.from_numpy(np.concatenate(columns, axis=1)).to(weights)
+
+
+def minimal_weights(projection: Tensor, tables: Sequence[Tensor]) -> Tensor:
+    """One row for each species, from MACE's redundant tables. Autocast does not lower its precision."""
+    with torch.autocast(projection.device.type, enabled=False) if autocasting(projection) else nullcontext():
+        redundant = torch.cat(list(tables), 1)
+        return torch.bmm(projection.expand(redundant.shape[0], -1, -1), redundant).flatten(1)
 
 
 def _tensors_of(module: nn.Module) -> nn.Module:

@@ -15,8 +15,9 @@ from torch.nn.utils import parametrize
 
 import stp
 from stp.runtime.models import generic
+from stp.runtime.models.gate import GateMap
 from stp.runtime.models.pieces import LinearMap, SpeciesMap
-from stp.runtime.models.scope import species_of
+from stp.runtime.models.scope import graph_of, species_of
 from tests.models import assert_agree, default_dtype, gradients
 
 
@@ -266,6 +267,28 @@ def test_bad_arguments_change_nothing():
     with pytest.raises(ValueError, match=r"x has 4 columns, but 2x1o\+3x0e needs 9"):
         model.readout(torch.randn(2, 4).double())
     assert list(stp.report(model).replaced) == REPLACED
+
+
+@pytest.mark.parametrize("layouts", [("ir_mul", "ir_mul"), ("ir_mul", "mul_ir"), ("mul_ir", "ir_mul")], ids="-".join)
+def test_a_gate_in_other_layouts(layouts, device):
+    def arranged(x, irreps, layout):
+        blocks = [x[:, place].unflatten(1, (mul, -1)) for (mul, _), place in zip(irreps, irreps.slices(), strict=True)]
+        return torch.cat([block.mT.flatten(1) for block in blocks], 1) if layout == "ir_mul" else x
+
+    with default_dtype(torch.float64):
+        gate = enn.Gate("3x0e+2x0o", [torch.sigmoid, torch.tanh], "6x0e", [torch.tanh], "4x1o+2x2e").to(device)
+    x = torch.randn(5, gate.irreps_in.dim, dtype=torch.float64, device=device)
+    found, expected = GateMap(gate, *layouts)(arranged(x, gate.irreps_in, layouts[0])), gate(x)
+    assert expected.norm() > 1
+    assert_agree({"x": found}, {"x": arranged(expected, gate.irreps_out, layouts[1])})
+
+
+@pytest.mark.parametrize("senders", [0, 1])
+def test_either_row_of_an_index_may_hold_the_senders(senders):
+    index = torch.tensor([[0, 0, 0, 1], [1, 2, 2, 2]])
+    graph = graph_of(index, 3, senders)
+    assert graph.senders.tensor[:4].tolist() == index[senders].tolist()
+    assert graph.degrees().tolist() == [[0, 1, 3], [3, 1, 0]][senders]
 
 
 def test_nothing_is_imported_for_models_that_are_not_there():

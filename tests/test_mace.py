@@ -6,16 +6,24 @@ import os
 import pickle
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import stp
-from tests.models import CUTOFF, assert_agree, crystal, gradients, lone_atom, mace_batch, mace_model
+from tests.models import (
+    CUTOFF,
+    Operations,
+    assert_agree,
+    crystal,
+    lone_atom,
+    mace_batch,
+    mace_model,
+    operations_for_forces,
+    with_gradients,
+)
 
 NON_LINEAR = "RealAgnosticResidualNonLinear"
 VARIANTS = {
@@ -64,23 +72,7 @@ def predictions(model, data, **options):
 
 
 def results(model, data):
-    found = predictions(model, data, training=True)
-    assert found["forces"].norm() > 1e-2 and found["stress"].norm() > 1e-4
-    return found | gradients(model, found["forces"].square().sum())
-
-
-class Operations(TorchDispatchMode):
-    """Lists the calls that compute something."""
-
-    def __enter__(self):
-        self.calls = []
-        return super().__enter__()
-
-    def __torch_dispatch__(self, function, types, arguments=(), named=None):
-        output = function(*arguments, **named or {})
-        if not function.is_view and function.__name__ != "_unsafe_view.default":
-            self.calls.append((function.__name__.split(".")[0], output))
-        return output
+    return with_gradients(model, predictions(model, data, training=True))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -174,15 +166,9 @@ def test_mixed_species_are_computed_on_a_cpu_and_refused_where_values_are_not_se
 
 def test_forces_take_few_operations_and_no_gradient_of_a_weight():
     fast = pair()[1]
-    data, frozen = mace_batch(fast, crystal()), copy.deepcopy(fast).requires_grad_(False)
-    seen = []
-    for model in (fast, frozen):
-        predictions(model, data)
-        with Operations() as operations:
-            predictions(model, data)
-        seen.append([(name, len(output) if name == "run" else 1) for name, output in operations.calls])
-    names = Counter(name for name, _ in seen[0])
-    assert seen[0] == seen[1] and names.total() < 250
+    data = mace_batch(fast, crystal())
+    names = operations_for_forces(fast, lambda model: predictions(model, data))
+    assert names.total() < 250
     assert names["prepare_index"] == 3  # senders, receivers and species
     assert not {"_local_scalar_dense", "nonzero", "lift_fresh"} & set(names)
 

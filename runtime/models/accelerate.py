@@ -17,7 +17,7 @@ from stp.runtime.models.replacement import Replacement, has_forward_of, packages
 Model = TypeVar("Model", bound=nn.Module)
 
 # For each package, the file beside this one whose `REPLACEMENTS` maps names of its classes to their replacements.
-ADAPTERS = {"e3nn": "generic", "mace": "mace"}
+ADAPTERS = {"allegro": "allegro", "e3nn": "generic", "mace": "mace", "nequip": "nequip", "sevenn": "sevennet"}
 _REASON = "_left_by_stp"
 
 

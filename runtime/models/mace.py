@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from stp.descriptors.irreps import Irreps
-from stp.runtime.contraction import SymmetricContraction
+from stp.runtime.contraction import SymmetricContraction, minimal_weights
 from stp.runtime.models.pieces import (
     IR_MUL,
     MUL_IR,
@@ -23,10 +23,8 @@ from stp.runtime.models.pieces import (
     convolution,
     polynomial_cutoff,
 )
-from stp.runtime.models.replacement import Draw, Replacement, expect
+from stp.runtime.models.replacement import EDGES, NODES, Draw, Replacement, expect
 from stp.runtime.models.scope import Scope, graph_of, species_of
-
-NODES, EDGES = 3, 7  # of the examples
 
 
 class _Interaction(Replacement):
@@ -162,8 +160,8 @@ class ProductBasis(Replacement):
         if species is None and not agnostic:
             return NotImplemented
         parts = block.symmetric_contractions.contractions
-        redundant = torch.cat([table for part in parts for table in (part.weights_max, *part.weights)], 1)
-        weight = torch.bmm(self.projection.like(redundant).expand(self.species, -1, -1), redundant).flatten(1)
+        tables = [table for part in parts for table in (part.weights_max, *part.weights)]
+        weight = minimal_weights(self.projection.like(tables[0]), tables)
         x = node_feats.mT.flatten(1)
         x = self.linear(self.compiled(weight[0], x) if agnostic else self.compiled(weight, x, gather={0: species}))
         return x + sc if block.use_sc and sc is not None else x

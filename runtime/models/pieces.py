@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from stp.descriptors.irreps import Irreps, IrrepsLike
 from stp.descriptors.linear_maps import BIAS, LinearInstruction, describe_linear
+from stp.polynomial import Operation, SegmentedPolynomial, as_polynomial
 from stp.runtime.compiled import Compiled
 from stp.runtime.convolution import Convolution
 from stp.runtime.from_e3nn import weightless
@@ -41,26 +42,44 @@ class LinearMap(Reader):
         for i, k, shape, factor in module.instructions:
             shapes = [(BIAS, shape)] if i == BIAS else [(n, (written[n].mul, shape[1])) for n in parts[i]]
             instructions += [LinearInstruction(n, k, tuple(part), factor) for n, part in shapes]
+        self.arguments = written, target, instructions, (1, 1), (layout_in, layout_out)
         first, *others = instructions
         # One matrix between scalars is quicker for torch to launch, and needs no compiling.
         if not others and target.dim == first.path_shape[1] and target[first.i_out].ir.dim == 1:
             self.compiled, self.matrix, self.width = None, first, written.dim
             self.columns = written.slices()[first.i_in]
         else:
-            self.compiled = Compiled(describe_linear(written, target, instructions, (1, 1), (layout_in, layout_out)))
+            self.compiled = Compiled(describe_linear(*self.arguments))
 
     @staticmethod
     def suits(module: Any) -> bool:
         return bool(module.internal_weights and module.weight_numel and module.weight.dim() == 1)
 
+    def operands(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self.module.weight, x, *([self.module.bias] if self.module.bias_numel else [])
+
     def forward(self, x: Tensor) -> Tensor:
         module = self.module
         if self.compiled is not None:
-            return self.compiled(module.weight, x, *([module.bias] if module.bias_numel else []))
+            return self.compiled(*self.operands(x))
         if x.shape[-1] != self.width:
             raise ValueError(f"x has {x.shape[-1]} columns, but {module.irreps_in} needs {self.width}")
         x = x if self.matrix.path_shape[0] == self.width else x[..., self.columns]
         return x @ (module.weight.view(self.matrix.path_shape) * self.matrix.path_weight)
+
+
+class LinearSum(nn.Module):
+    """The sum of two linear maps of different inputs, as one kernel."""
+
+    def __init__(self, first: LinearMap, second: LinearMap) -> None:
+        super().__init__()
+        self.maps = first, second
+        a, b = (as_polynomial(describe_linear(*part.arguments)) for part in self.maps)
+        later = [Operation(product, tuple(n + len(a.inputs) for n in read), 0) for product, read, _ in b.operations]
+        self.compiled = Compiled(SegmentedPolynomial([*a.inputs, *b.inputs], a.outputs, [*a.operations, *later]))
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.compiled(*self.maps[0].operands(x), *self.maps[1].operands(y))
 
 
 def _parts(joined: Irreps, written: Irreps) -> list[list[int]]:
@@ -120,9 +139,9 @@ class Network(Reader):
                 factor, self.owed = factor * self.owed, 1.0
             self.steps.append((layer, factor, function))
 
-    def split(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The two factors of the last matrix product, as a convolution takes them."""
-        for layer, factor, function in self.steps[:-1]:
+    def split(self, x: Tensor, start: int = 0) -> tuple[Tensor, Tensor]:
+        """The two factors of the last matrix product, as a convolution takes them. `x` enters at layer `start`."""
+        for layer, factor, function in self.steps[start:-1]:
             x = x @ (layer.weight * factor)
             x = x if function is None else function(x)
         layer, factor, _ = self.steps[-1]
@@ -131,6 +150,16 @@ class Network(Reader):
     def forward(self, x: Tensor) -> Tensor:
         x, function = torch.matmul(*self.split(x)), self.steps[-1][2]
         return x if function is None else function(x) * self.owed
+
+
+def split_together(networks: Sequence[Network], x: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """`split` of each network on one input. First layers that are alike are one product and one activation."""
+    _, factor, function = networks[0].steps[0]
+    if function is None or any(len(net.steps) < 2 or net.steps[0][1:] != (factor, function) for net in networks):
+        return [network.split(x) for network in networks]
+    matrices = [network.steps[0][0].weight for network in networks]
+    parts = function(x @ (torch.cat(matrices, 1) * factor)).split([matrix.shape[1] for matrix in matrices], -1)
+    return [network.split(part, 1) for network, part in zip(networks, parts, strict=True)]
 
 
 def unscaled(activation: Any) -> tuple[Callable[[Tensor], Tensor] | None, float]:

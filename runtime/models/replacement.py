@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from stp.runtime.from_e3nn import agree
 
+NODES, EDGES = 3, 7  # of the examples
+
 
 class Reader(nn.Module):
     """Computes with the tensors that `module` has at each call, and owns none. `.to()` never reaches a reader."""
@@ -39,12 +41,14 @@ class Replacement(Reader):
     baked: tuple[str, ...] = ("_w3j_", "U_matrix_")
     # Whether it only surrounds the module's own forward, and so suits any subclass and any children.
     surrounds = False
+    # Whether the forward takes gradients itself, so that it must be checked with autograd on.
+    differentiates = False
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.links = [] if self.surrounds else list(_links(module))
         self.backend, self.digest = "auto", self.current_digest()
-        if not self.in_charge():
+        if not Replacement.in_charge(self):
             raise ValueError("a module inside it has hooks, which would not be called")
 
     def example(self, draw: Draw) -> tuple[Any, ...] | None:
@@ -74,14 +78,14 @@ class Replacement(Reader):
                 digest.update(buffer.detach().float().cpu().numpy().tobytes())
         return digest.hexdigest()
 
-    @torch.no_grad()
     def check(self) -> None:
         """Raise ValueError unless both forwards give the same on the example."""
         draw = Draw(self.module)
         if self.example(draw) is None:
             return
         # Each gets arguments of its own, since some modules write into theirs.
-        with torch.autocast(draw.device.type, enabled=False):
+        recording = torch.inference_mode(False) if self.differentiates else torch.no_grad()
+        with recording, torch.autocast(draw.device.type, enabled=False):
             ours, live = (
                 list(_tensors(call(*self.example(Draw(self.module)) or ()))) for call in (self.forward, self.original)
             )

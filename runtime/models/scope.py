@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -23,28 +24,37 @@ _NOT_ONE_HOT = "stp: the species are not one-hot. Let that tensor require a grad
 class Scope(Replacement):
     """For the outermost module of a model: its own forward, during which `once` remembers."""
 
-    summary, surrounds, baked = "its own forward, with indices prepared once for all layers", True, ()
+    summary, surrounds = "its own forward, with indices prepared once for all layers", True
+    baked: tuple[str, ...] = ()
 
     def forward(self, *arguments: Any, **named: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return NotImplemented
-        token = _MADE.set({})
-        try:
-            return self.original(*arguments, **named)
-        finally:
-            _MADE.reset(token)
+        with remembering():
+            return self.within(*arguments, **named)
+
+    def within(self, *arguments: Any, **named: Any) -> Any:
+        return self.original(*arguments, **named)
 
     def example(self, draw: Draw) -> None:
         return None
 
 
+@contextlib.contextmanager
+def remembering() -> Iterator[None]:
+    token = _MADE.set({})
+    try:
+        yield
+    finally:
+        _MADE.reset(token)
+
+
 def once(make: Callable[..., Made], tensor: Tensor, *options: int) -> Made:
     """`make(tensor, *options)`, remembered until the surrounding `Scope` ends if there is one."""
     made = None if torch.compiler.is_dynamo_compiling() else _MADE.get()
-    # Symbolic sizes cannot be keys.
-    if made is None or not all(isinstance(option, int) for option in options):
+    if made is None:
         return make(tensor, *options)
-    key = make, id(tensor), options
+    key = make, id(tensor), str(options)  # symbolic sizes have no hash
     if key not in made:
         made[key] = make(tensor, *options), tensor  # while it is held, no other tensor has its id
     return made[key][0]
