@@ -19,6 +19,7 @@ from stp.ir import BATCHED, SHARED, Sizes, encode_rows
 from stp.lower import Recurrence, lower
 from stp.passes import normalize
 from stp.polynomial import Descriptor, as_polynomial
+from stp.runtime import deploy  # noqa: F401  (it registers what AOTInductor makes of the ops)
 from stp.runtime.devices import TRITON_DEVICES, limits
 from stp.runtime.indices import Index, RowIndex
 from stp.runtime.op import op, run

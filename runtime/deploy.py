@@ -1,0 +1,103 @@
+"""Deployment: a model with its derivatives as an exported program, and as an AOTInductor package that needs no stp.
+
+Traced and exported graphs keep stp's two ops. Only while AOTInductor compiles do they turn into what it can put in a
+package. Nothing here may branch on a number of rows, as the package would keep that branch for all sizes. Like `op.py`,
+this needs private names of torch.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+from stp.codegen.emit_lanes import emit_lanes
+from stp.codegen.lane_kernel import LaneKernel
+from stp.codegen.matmul import MatmulPlan
+from stp.codegen.plan import Kernel, Plan, Target
+from stp.codegen.planner import plan
+from stp.ir import Sizes
+from stp.runtime.devices import allows_tf32, limits
+from stp.runtime.executor import Executor
+from stp.runtime.op import op
+from stp.runtime.routine import Routine
+
+
+def export(
+    function: Callable[..., Any], args: Sequence[Any], dynamic_shapes: Any = None
+) -> torch.export.ExportedProgram:
+    """As `torch.export.export`, for a function or module that may differentiate inside, as one with forces does."""
+    from torch.fx.experimental import _config
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple of the function's arguments, but is a {type(args).__name__}")
+    # Otherwise sizes that happen to be equal in the example are taken for one: three atoms for three coordinates.
+    with _config.patch(use_duck_shape=False), torch.enable_grad():  # type: ignore[attr-defined]
+        graph = make_fx(lambda *given: function(*given), tracing_mode="symbolic", _allow_non_fake_inputs=True)(*args)
+    return torch.export.export(graph, tuple(args), dynamic_shapes=dynamic_shapes)
+
+
+def expand_run(text: str, inputs: list[Tensor], indices: list[Tensor], counts: list[int]) -> list[Tensor]:
+    """`stp::run` as torch's own ops and Triton kernels, by the plan for many rows."""
+    routine, device, dtype = Routine.from_text(text), inputs[0].device, inputs[0].dtype
+    if dtype.itemsize < 4:
+        return [y.to(dtype) for y in expand_run(text, [x.float() for x in inputs], indices, counts)]
+    grouped = frozenset(number for number, index in enumerate(indices) if index.shape[0] != counts[0])
+    settings = grouped, torch.are_deterministic_algorithms_enabled(), allows_tf32()
+    found = _plan(routine, Target(limits(device, routine.backend), dtype.itemsize, routine.backend, *settings))
+    return Executor(found, device, dtype, runner=_runner)(inputs, indices, Sizes(counts[0], tuple(counts[1:])))
+
+
+@functools.lru_cache(maxsize=64)  # AOTInductor traces a graph more than once
+def _plan(routine: Routine, target: Target) -> Plan:
+    return replace(plan(routine.program, target), piece=None)
+
+
+def _runner(kernel: Kernel, plan: Plan, device: torch.device, dtype: torch.dtype) -> Callable[..., list[Tensor]]:
+    if isinstance(kernel, MatmulPlan):
+        from stp.runtime.deploy_aten import AtenRunner
+
+        return AtenRunner(kernel.program, device, torch.float64 if plan.double else torch.float32, dtype)
+
+    from stp.runtime.deploy_runners import TracedRunner, TracedTileRunner
+
+    if isinstance(kernel, LaneKernel):
+        return TracedRunner(kernel, emit_lanes(kernel), plan.target, device, dtype)
+    return TracedTileRunner(kernel, plan.target, device, dtype)
+
+
+def expand_index(index: Tensor, rows: int, group: bool, name: str) -> Tensor:
+    """`stp::prepare_index` as torch's own ops. Inductor's own check would let negative values wrap around."""
+    torch._assert_async(((index >= 0) & (index < rows)).all(), f"{name} is out of range")
+    # Later kernels may start before the assertion has stopped the program.
+    checked = index.clamp(max=rows - 1).clamp(min=0).int()
+    return expand_grouped(checked, rows) if group else checked
+
+
+def expand_grouped(index: Tensor, rows: int) -> Tensor:
+    """As `indices.grouped`, with keys that are wide enough for any number of rows."""
+    # Inductor would otherwise take the example's length as a sign that no index has more than 32,767 entries.
+    with torch.fx.traceback.annotate({"fallback_to_eager": True}):
+        keys, order = index.sort(stable=True)
+    starts = torch.searchsorted(keys, torch.arange(rows + 1, dtype=keys.dtype, device=index.device), out_int32=True)
+    return torch.cat([index, order.int(), starts])
+
+
+def _rule(expand: Callable[..., Any], mode: Any, called: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    from torch._inductor.virtualized import V
+
+    if not V.aot_compilation:
+        return mode.__torch_dispatch__(called, types, args, kwargs)
+    with mode:
+        return expand(*args, **kwargs)
+
+
+_library = torch.library.Library("stp", "FRAGMENT")
+for _op, _expand in ((op, expand_run), (torch.ops.stp.prepare_index.default, expand_index)):
+    torch.library.register_torch_dispatch(_op, FunctionalTensorMode, functools.partial(_rule, _expand), lib=_library)
