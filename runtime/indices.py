@@ -80,7 +80,7 @@ def _prepare_each(info: Any, axes: tuple[Any, ...], index: Tensor, *arguments: A
     return torch.stack([_prepare_op(row, *arguments) for row in index]), 0
 
 
-_library.impl("prepare_index", _prepare, "CompositeExplicitAutograd")
+_library.impl("prepare_index", torch._disable_dynamo(_prepare), "CompositeExplicitAutograd")
 torch.library.register_fake("stp::prepare_index", _prepare_fake, lib=_library)
 torch.library.register_vmap("stp::prepare_index", _prepare_each, lib=_library)
 

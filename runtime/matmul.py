@@ -13,6 +13,7 @@ from stp.codegen.matmul import MatmulPlan
 from stp.codegen.matmul_polynomials import PADDING
 from stp.codegen.matmul_steps import Step, Storage, View
 from stp.ir import Batched, Shared, Sizes
+from stp.runtime.tracing import lasting_tensor
 
 # Shared outputs are set aside after this many blocks, so that no running float32 sum gets long.
 BLOCKS_PER_SUM = 128
@@ -49,7 +50,7 @@ class MatmulRunner:
         if storage.kind != "constant":
             return None
         array = self.plan.constants[storage.number]
-        return torch.tensor(array, dtype=self.dtype if array.dtype.kind == "f" else torch.int64, device=self.device)
+        return lasting_tensor(array, self.dtype if array.dtype.kind == "f" else torch.int64, self.device)
 
     def _function(self, step: Step) -> Callable[..., object]:
         if step.operation == "matmul" and step.sources[0].shape[-1] < 0:

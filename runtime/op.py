@@ -150,8 +150,9 @@ def _batched(text: str, inputs: list[Tensor], indices: list[Tensor], counts: lis
     return _fake(text, inputs, indices, counts)  # the batch is empty
 
 
-_library.impl("run", _real, "CompositeExplicitAutograd")
-_library.impl("run", _autograd, "Autograd", with_keyset=True)
+# Where torch.compile leaves a caller to Python, as under `func.grad`, it would go on to trace these.
+_library.impl("run", torch._disable_dynamo(_real), "CompositeExplicitAutograd")
+_library.impl("run", torch._disable_dynamo(_autograd), "Autograd", with_keyset=True)
 _library.impl("run", _batched, "Batched")
 torch.library.register_fake("stp::run", _fake, lib=_library)
 torch.library.register_vmap("stp::run", _vmap, lib=_library)

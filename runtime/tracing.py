@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
@@ -64,6 +65,17 @@ def plain_eager(inputs: Sequence[Tensor]) -> bool:
         and not _scripted()
         and not (_function_modes() and torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch))
     )
+
+
+def lasting_tensor(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor that outlives the call that makes it.
+
+    In a first call, torch.compile's CUDA graphs take all that the calling thread allocates into a pool that they reuse.
+    """
+    if device.type == "cpu" or _modes():
+        return torch.tensor(values, dtype=dtype, device=device)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(torch.tensor, values, dtype=dtype, device=device).result()
 
 
 def refuse_torchscript() -> None:

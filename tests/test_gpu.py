@@ -1,5 +1,6 @@
-"""What only a GPU shows: large sizes, races, streams and device-side assertions. All use the default back end."""
+"""What only a GPU shows: large sizes, races, streams and device-side assertions."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -46,6 +47,15 @@ def with_gradients(function, *tensors):
     inputs = [x.detach().requires_grad_() for x in tensors[:-1]]
     output = function(*inputs)
     return output.detach(), *torch.autograd.grad(output, inputs, tensors[-1])
+
+
+@contextlib.contextmanager
+def without_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.fixture(params=["weights", "radial"])
@@ -137,11 +147,8 @@ def test_plain_indices_do_not_make_the_host_wait(radial, dtype, device):
     step = Step(device, radial, reduce="mean")
     step.edges = [index.to(dtype) for index in step.edges]
     step()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with without_waiting():
         found = step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert_matches(found, step.expected())
 
 
@@ -173,6 +180,17 @@ def test_a_cuda_graph_replays_with_new_values_and_edges(step):
         assert_matches(found, step.expected())
 
 
+@pytest.mark.parametrize("backend", ["tile", "matmul"])
+def test_a_first_call_inside_the_cuda_graphs_of_torch_compile(backend, device):
+    """These back ends keep constants on the device, which must stay out of the graphs' memory."""
+    torch.compiler.reset()
+    descriptor = stp.descriptors.fully_connected_tensor_product("17x1o", "1o", "19x1e")
+    compiled = torch.compile(stp.compile(descriptor, backend), fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        inputs = normal(17 * 19), normal(40, 51), normal(40, 3)
+        assert_matches(compiled(*(x.to(device, torch.float32) for x in inputs)), plain(descriptor)(*inputs))
+
+
 def test_misaligned_tensors_between_aligned_calls(step):
     def shifted(x):
         return x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
@@ -180,6 +198,33 @@ def test_misaligned_tensors_between_aligned_calls(step):
     expected, aligned = step.expected(), (step.tensors, step.edges)
     for step.tensors, step.edges in (aligned, [list(map(shifted, tensors)) for tensors in aligned], aligned):
         assert_matches(step(), expected)
+
+
+def test_batched_gradients_do_not_make_the_host_wait(device):
+    step = Step(device)
+    x, y, weight, direction = step.tensors
+    output, directions = step.convolve(x, y.requires_grad_(), weight), torch.stack([direction, direction.cos()])
+
+    def gradients():
+        return torch.autograd.grad(output, y, directions, retain_graph=True, is_grads_batched=True)[0]
+
+    gradients()
+    with without_waiting():
+        found = gradients()
+    for step.tensors[-1], gradient in zip(directions, found, strict=True):
+        assert_matches(gradient, step.expected()[2])
+
+
+def test_building_and_running_on_the_cpu_leaves_the_gpu_alone():
+    script = """if True:
+        import torch, stp
+        product = stp.FullyConnectedTensorProduct("16x0e+8x1o", "1o", "16x0e+8x1o")
+        with torch.no_grad():
+            product(torch.ones(2, 40), stp.spherical_harmonics(1, torch.ones(2, 3), True))
+        print(torch.cuda.is_initialized())
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
+    assert done.stdout == "False\n", done.stderr
 
 
 @pytest.mark.parametrize(("senders", "receivers", "dtype"), [(4, 0, "int64"), (0, -1, "int32"), (0, 2**32, "int64")])

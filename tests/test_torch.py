@@ -106,10 +106,15 @@ def test_opcheck(model):
     with Record():
         model(*model.arguments())
     assert calls[-1][0] == torch.ops.stp.run.default
-    for op, arguments in calls[-1:] if "radial" in model.kind else calls:
-        if op == torch.ops.stp.run.default:
-            arguments = (arguments[0], [x.detach().requires_grad_() for x in arguments[1]], *arguments[2:])
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+    op, (text, inputs, *rest) = calls[-1]
+    arguments = text, [x.detach().requires_grad_() for x in inputs], *rest
+    assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("group", [False, True])
+def test_opcheck_of_preparing_an_index(group, device):
+    arguments = torch.randint(3, (5,), device=device), 3, group, "index"
+    assert set(torch.library.opcheck(torch.ops.stp.prepare_index.default, arguments).values()) == {"SUCCESS"}
 
 
 def jvp(f, *inputs):
@@ -226,6 +231,38 @@ def test_compiled_product_of_high_degrees(fullgraph, backend, device):
     descriptor = stp.descriptors.fully_connected_tensor_product("2e", "3e", "2e")
     compiled = torch.compile(stp.compile(descriptor, backend), backend="aot_eager", fullgraph=fullgraph)
     assert_same_derivatives(compiled, plain(descriptor), [normal(1), normal(4, 5), normal(4, 7)], 1, device)
+
+
+@one_backend
+@kinds("convolution")
+@pytest.mark.parametrize("transform", [grad, jvp])
+def test_a_transform_around_a_compiled_module(transform, model):
+    x, y, w, *graph = model.arguments()
+    functions = torch.compile(model, backend="aot_eager"), model.expected
+    assert_matches(*(transform(lambda *a, f=f: f(*a, *graph), x, y, w) for f in functions), CLOSE)
+
+
+@one_backend
+@kinds("plain", "convolution")
+def test_a_second_derivative_of_a_compiled_graph_raises(model):
+    """The loss on the energy alone has a gradient, so nothing else would notice that the forces have none."""
+    x, y, w, *graph = model.arguments()
+    total = torch.compile(energy(model), backend="aot_eager")(x, y.requires_grad_(), w.requires_grad_(), *graph)
+    with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
+        (force,) = torch.autograd.grad(total, y, create_graph=True)
+        (total + force.square().sum()).backward()
+
+
+@one_backend
+@kinds("convolution")
+def test_a_compiled_call_is_checked_too(model):
+    x, y, w, senders, receivers = model.arguments()
+    compiled = torch.compile(model, backend="aot_eager", dynamic=True)
+    compiled(x, y, w, senders, receivers)
+    with pytest.raises(ValueError, match="y has 2 columns"):
+        compiled(x, y[:, :2], w, senders, receivers)
+    with pytest.raises(ValueError, match=r"weight has shape \[4, 4\], but the index has 5"):
+        compiled(x, y, w[:4], senders, receivers)
 
 
 @one_backend
