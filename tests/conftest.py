@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import tempfile
 
@@ -12,6 +13,20 @@ else:
     # Workers inherit the cache, so that each kernel is compiled once in a run of the suite.
     CACHE = tempfile.TemporaryDirectory(prefix="stp-tests-")
     os.environ["STP_CACHE_DIR"] = CACHE.name
+
+
+def pytest_configure():
+    """Triton 3.9's interpreter spreads a scalar comparison as integers, and then refuses them as an atomic's mask."""
+    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    atomic = InterpreterBuilder.create_atomic_rmw
+
+    def with_boolean_mask(self, operation, pointer, value, mask, *rest):
+        return atomic(self, operation, pointer, value, type(mask)(mask.data.astype(bool), mask.dtype), *rest)
+
+    InterpreterBuilder.create_atomic_rmw = with_boolean_mask
 
 
 def pytest_runtest_setup(item):

@@ -16,4 +16,6 @@ def test_kernels_compile_within_the_device_s_shared_memory(name):
     command = [sys.executable, "-m", "tests.offline", name]
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
-    assert 0 < max(map(int, done.stdout.split())) <= DEVICES[name].shared_memory
+    taken = list(map(int, done.stdout.split()))
+    assert 0 < max(taken) <= DEVICES[name].shared_memory
+    assert taken.count(-1) <= 2  # only the float64 product may be left to the library

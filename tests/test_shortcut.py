@@ -142,7 +142,8 @@ def test_other_uses_after_a_plain_call(use, form, requires_grad):
     assert_matches(ours(*inputs(requires_grad)), theirs(*inputs()))
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
 @pytest.mark.parametrize("form", FORMS)
 def test_torchscript_is_refused(form):
     compiled = warm(form)
