@@ -20,6 +20,8 @@ _MODULES = {
     "runtime.compiled": ["Compiled", "compile"],
     "runtime.contraction": ["SymmetricContraction"],
     "runtime.convolution": ["Convolution", "Graph"],
+    "runtime.deploy": ["export"],
+    "runtime.dynamics.calculator": ["Calculator"],
     "runtime.radial": ["Radial"],
     "runtime.from_e3nn": ["from_e3nn"],
     "runtime.harmonics": ["SphericalHarmonics", "spherical_harmonics"],
@@ -37,11 +39,12 @@ _MODULES = {
     ],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
-__all__ = ["descriptors", "testing", *_HOMES]
+_NAMES = ["descriptors", "testing", *_HOMES]
+__all__ = [name for name in _NAMES if name != "Calculator"]  # `import *` and `help` must not need ase
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _NAMES:
         raise AttributeError(f"module 'stp' has no attribute {name!r}")
     module = importlib.import_module(f"stp.{_HOMES.get(name, name)}")
     globals()[name] = getattr(module, name) if name in _HOMES else module

@@ -1,0 +1,1 @@
+"""The ASE calculator. Only this package imports ase and vesin."""
