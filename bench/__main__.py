@@ -82,15 +82,12 @@ def main(arguments: Sequence[str]) -> int:
         options.out.mkdir(parents=True, exist_ok=True)
         results = Results.load(options.out / "results.json")
         machine = session.survey(options.device, preload=["bench.measure", "torch._dynamo"])
-        if results.machine.get("name", machine["name"]) != machine["name"]:
-            raise ValueError(f"{results.path} is from {results.machine['name']}, but this is {machine['name']}")
+        results.resume(machine, session.command(parser, arguments))
         jobs = plan(_selection(options, cases, gpu=machine["device"] != "cpu"))
     except (ValueError, OSError) as error:
         parser.error(str(error))
-    if not results.machine or "roofline" in options.families:
+    if "roofline" in options.families:
         results.machine = machine
-    command = session.command(parser, arguments)
-    results.commands += [command] * (command not in results.commands)
 
     options.workers = options.workers or (min(2, machine["cores"]) if options.limited_memory else None)
     finished = session.run("bench.measure", options, remaining(jobs, results, options.redo), results, machine, end)

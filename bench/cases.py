@@ -9,6 +9,7 @@ from typing import Literal
 Kind = Literal["uvu", "uvw", "full", "linear", "harmonics", "contraction"]
 ROWS = 50_000
 EDGES = 235_984
+DRIFT_ATOMS = 64
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from bench import backends, graphs, plots, report
+from bench import backends, graphs, models, plots, report
 from bench.cases import CASES, Case
 from bench.results import Results
 
 ROOT = Path(__file__).parent.parent
-STUDIES = {study.NAME: study.section for study in (backends, graphs)}
-"""Runs with these names are not comparisons with peers, and have sections of their own."""
+STUDIES = {study.NAME: study.section for study in (backends, graphs, models)}
+"""Runs with these names have sections of their own."""
 
 
 def _second(case: Case) -> str:

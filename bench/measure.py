@@ -45,11 +45,7 @@ def work(settings: Settings, job: Job, link: Link) -> bool:
         for name in CACHES:
             (cache / name).mkdir(parents=True, exist_ok=True)
             os.environ[name] = str(cache / name)
-    try:
-        importlib.import_module(job.variant.library.module)
-    except Exception as error:
-        link.ask("missing", _summary(job, error))
-    link.tell("imported")
+    load(job, link)
     for stale in [key for key in _references if key[0].case != job.case]:
         del _references[stale]
     measurement = Measurement(settings, job, link, timing.open_device(settings.device))
@@ -60,6 +56,15 @@ def work(settings: Settings, job: Job, link: Link) -> bool:
     for point in job.points:
         measurement.report(point, measurement.time)
     return measurement.healthy
+
+
+def load(job: Job, link: Link) -> None:
+    """Imports the job's library. If that fails, the pool ends this worker."""
+    try:
+        importlib.import_module(job.variant.library.module)
+    except Exception as error:
+        link.ask("missing", _summary(job, error))
+    link.tell("imported")
 
 
 @dataclass

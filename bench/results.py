@@ -44,6 +44,12 @@ class Results:
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is not a file of benchmark results: {error}") from error
 
+    def resume(self, machine: dict[str, Any], command: str) -> None:
+        self.machine = self.machine or machine
+        if self.machine["name"] != machine["name"]:
+            raise ValueError(f"{self.path} is from {self.machine['name']}, but this is {machine['name']}")
+        self.commands += [command] * (command not in self.commands)
+
     def add(self, records: list[Record]) -> None:
         self.records.update((key(record), record) for record in records)
         head = json.dumps({"format": FORMAT, "machine": self.machine, "commands": self.commands})

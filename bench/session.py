@@ -19,7 +19,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from bench.jobs import Job, Settings
+from bench.jobs import Job, Settings, remaining
 from bench.pool import PROCESSES, Pool, call
 from bench.results import NOT_RUN, Record, Results
 
@@ -91,7 +91,7 @@ def run(
 
 
 def study_parser(name: str, description: str | None, **defaults: float) -> argparse.ArgumentParser:
-    """The options of a short study of stp alone."""
+    """The options of a short study."""
     parser = argparse.ArgumentParser(f"python -m bench.{name}", description=description)
     add, amount = parser.add_argument, positive(float)
     add("--out", type=Path, required=True, metavar="DIR", help=f"for {name}.json, {name}.md and workers.log")
@@ -112,17 +112,24 @@ def study(
     worker: str,
     section: Callable[[Results, Path, str], str],
     faulty: Callable[[Record], bool],
+    preload: Sequence[str] = (),
 ) -> int:
-    """Runs a study afresh, and prints its section of the page. Returns 1 after a fault and 130 if interrupted."""
+    """Runs a study, and prints its section of the page. Returns 1 after a fault and 130 if interrupted.
+
+    One that has the option `--redo` resumes, and any other starts afresh.
+    """
     options = parser.parse_args(arguments)
     end = time.monotonic() + options.time_limit
     try:
         options.out.mkdir(parents=True, exist_ok=True)
-        machine = survey(options.device, preload=[worker, "stp.runtime.convolution", "networkx", "triton"])
+        path = options.out / f"{options.name}.json"
+        results = Results.load(path) if "redo" in options else Results(path)
+        machine = survey(options.device, preload=[worker, "stp.runtime.convolution", "networkx", "triton", *preload])
+        results.resume(machine, command(parser, arguments))
     except (ValueError, OSError) as error:
         parser.error(str(error))
-    results = Results(options.out / f"{options.name}.json", machine, [command(parser, arguments)])
-    finished = run(worker, options, plan(options), results, machine, end)
+    jobs = remaining(plan(options), results, vars(options).get("redo", []))
+    finished = run(worker, options, jobs, results, machine, end)
     page = section(results, options.out, "")
     results.path.with_suffix(".md").write_text(page, encoding="utf-8")
     print(page)

@@ -46,6 +46,7 @@ LIBRARIES = {
         Library("sphericart", "sphericart", "sphericart.torch", "sphericart-torch"),
     )
 }
+COMPILED, REPLAYED = "compiled", "replayed"
 AUTO, MATMUL = "auto", "matmul"
 KERNELS = ("lane", "tile", AUTO)
 """The back ends that have something to compile."""
