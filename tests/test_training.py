@@ -98,5 +98,5 @@ def test_two_processes_under_torchrun_take_the_steps_of_one(tmp_path):
         optimizer.zero_grad()
         (loss(model, cluster(2 * step)) + loss(model, cluster(2 * step + 1))).div(2).backward()
         optimizer.step()
-    saved, names = torch.load(tmp_path / "state.pt"), dict(model.named_parameters())
+    saved, names = torch.load(tmp_path / "state.pt", weights_only=True), dict(model.named_parameters())
     assert_matches([saved[n] - start[n] for n in names], [value - start[n] for n, value in names.items()], 1e-3)
