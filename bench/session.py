@@ -124,7 +124,7 @@ def study(
         options.out.mkdir(parents=True, exist_ok=True)
         path = options.out / f"{options.name}.json"
         results = Results.load(path) if "redo" in options else Results(path)
-        machine = survey(options.device, preload=[worker, "stp.runtime.convolution", "networkx", "triton", *preload])
+        machine = survey(options.device, preload=[worker, "stp.runtime.convolution", "triton", *preload])
         results.resume(machine, command(parser, arguments))
     except (ValueError, OSError) as error:
         parser.error(str(error))

@@ -143,7 +143,7 @@ def _blockings(extents: Sequence[int], device: Device, itemsize: int) -> Iterato
     most = TILE_BYTES // itemsize if len(extents) > 1 else VECTOR_BYTES // 4 if itemsize == 4 else 1
     found = []
     for each in (most >> shift for shift in range(most.bit_length())):
-        blocks = [_block(extent, device.lanes * each) for extent in extents]
+        blocks = [_block(extent, device.lanes, each) for extent in extents]
         while math.prod(blocks) > device.lanes * each:
             # Halve outer axes first, so that loads stay long.
             blocks[max(range(len(blocks)), key=lambda axis: blocks[axis] * 4 ** -(axis == len(blocks) - 1))] //= 2
@@ -152,9 +152,9 @@ def _blockings(extents: Sequence[int], device: Device, itemsize: int) -> Iterato
     return iter(dict.fromkeys(found))
 
 
-def _block(extent: int, limit: int) -> int:
-    """The largest power of two within the limit that leaves at most a quarter of the threads idle."""
-    block = min(limit, next_power_of_two(extent))
-    while block > 32 and 4 * extent < 3 * block * Axis(extent, block).blocks:
+def _block(extent: int, lanes: int, each: int) -> int:
+    """The largest power of two, up to `each` for a thread, that leaves at most a quarter of the threads idle."""
+    block = min(lanes * each, next_power_of_two(extent))
+    while block > lanes and 4 * extent < 3 * block * Axis(extent, block).blocks:
         block //= 2
     return block

@@ -55,7 +55,7 @@ def plan_tiles(
     reduces = contractions[0].reduces
     for blocks in _choices(program, contractions, precision):
         groups: Sequence[Product | Reduction] = (
-            _reductions(contractions, blocks) if reduces else _products(contractions, blocks)
+            _reductions(contractions, blocks, device.lanes) if reduces else _products(contractions, blocks)
         )
         needed = max(_shared_memory(group, blocks, precision) for group in groups)
         if needed <= device.shared_memory:
@@ -162,7 +162,7 @@ def _products(contractions: Sequence[Contraction], blocks: Blocks) -> list[Produ
     return products
 
 
-def _reductions(contractions: Sequence[Contraction], blocks: Blocks) -> list[Reduction]:
+def _reductions(contractions: Sequence[Contraction], blocks: Blocks, lanes: int) -> list[Reduction]:
     found: dict[View, dict[tuple[Access, ...], list[Term]]] = defaultdict(lambda: defaultdict(list))
     for contraction in contractions:
         for _, term in contraction.scalar_terms():
@@ -171,7 +171,7 @@ def _reductions(contractions: Sequence[Contraction], blocks: Blocks) -> list[Red
     for (access, extents), kinds in found.items():
         matrix = blocks.matrix(access, extents)
         passes = tuple(found for terms in kinds.values() for found in _reduction_passes(terms, matrix.outer))
-        accumulators = matrix.inner.block * matrix.outer.block // (32 * blocks.warps)
+        accumulators = matrix.inner.block * matrix.outer.block // (lanes * blocks.warps)
         copies = max(n for n in (1, 2) if n == 1 or (n * accumulators <= 64 and math.prod(matrix.loops) % n == 0))
         reductions.append(Reduction(matrix, copies, passes))
     return reductions

@@ -230,4 +230,4 @@ def _ast(request: Request, function: Any) -> Any:
 
 def _options(request: Request) -> dict[str, Any]:
     # Checks for overflow take long to generate, and are then dropped unless Triton is debugging.
-    return {"sanitize_overflow": False, **request.options}
+    return {"sanitize_overflow": False, "enable_fp_fusion": True, **request.options}

@@ -24,6 +24,7 @@ from stp.runtime.binaries import Request
 from stp.runtime.indices import grouped
 from stp.runtime.kernels import Launcher
 from stp.runtime.matmul import MatmulRunner
+from stp.runtime.tracing import lasting_tensor
 
 
 class KernelRunner:
@@ -122,8 +123,8 @@ class TileRunner(KernelRunner):
         self.pack = Launcher(self.source.packer)
         self.packed_dtype = getattr(torch, kernel.precision.dtype)
         tables, arithmetic = self.source.tables.values, torch.float64 if kernel.double else torch.float32
-        self.offsets = torch.tensor([*tables["offsets"], 0], dtype=torch.int32, device=device)
-        self.coefficients = torch.tensor([*tables["coefficients"], 0], dtype=arithmetic, device=device)
+        self.offsets = lasting_tensor([*tables["offsets"], 0], torch.int32, device)
+        self.coefficients = lasting_tensor([*tables["coefficients"], 0], arithmetic, device)
 
     def requests(self) -> Iterator[tuple[Launcher, Request]]:
         yield from super().requests()
