@@ -12,7 +12,7 @@ import numpy as np
 
 from stp import checks, limits
 from stp.descriptors.assembly import Blocks, Path, assemble, choose, choose_layouts
-from stp.descriptors.irreps import Irreps, IrrepsLike
+from stp.descriptors.irreps import Irreps, IrrepsLike, common_group
 from stp.descriptors.symmetric import Array, Form, symmetric_basis, symmetrized
 from stp.operand import LAYOUTS
 from stp.polynomial import Descriptor
@@ -64,6 +64,7 @@ class Contraction:
         layout_out: str | None,
     ) -> Contraction:
         source, target = (Irreps(irreps).remove_zero_multiplicities() for irreps in (irreps_in, irreps_out))
+        common_group(irreps_in=source, irreps_out=target)
         if len(channels := {block.mul for block in source + target}) > 1:
             raise ValueError(
                 f"a symmetric contraction needs one multiplicity in all blocks, but got '{source}' -> '{target}'"

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from stp.descriptors.assembly import Blocks, Path, Piece, assemble, choose, choose_layouts
 from stp.descriptors.coefficients import signed_root
-from stp.descriptors.irreps import Irrep, Irreps, IrrepsLike
+from stp.descriptors.groups import O3, SO3
+from stp.descriptors.irreps import Irrep, Irreps, IrrepsLike, common_group
 from stp.polynomial import Descriptor
 
 DegreesLike: TypeAlias = int | Iterable[int] | IrrepsLike
@@ -64,22 +65,34 @@ def harmonic_irreps(irreps_out: DegreesLike, irreps_in: IrrepsLike | None = None
     if isinstance(asked, Iterable) and not isinstance(asked, str) and not hasattr(asked, "l"):
         asked = list(asked)
     source = None if irreps_in is None else Irreps(irreps_in)
-    if source not in (None, Irreps("1o"), Irreps("1e")):
-        raise ValueError(f"irreps_in must be one vector, '1o' or '1e', got '{source}'")
+    if source not in (None, Irreps("1o"), Irreps("1e"), Irreps("1", SO3)):
+        raise ValueError(f"irreps_in must be one vector, '1o', '1e' or '1' of SO(3), got '{source}' of {source.group}")
 
     if isinstance(asked, list) and all(isinstance(l, Integral) for l in asked):
-        parity = source[0].ir.p if source else -1
-        target = Irreps(Irrep(l, parity ** (l % 2)) for l in asked)
+        source = source or Irreps("1o")
+        target = Irreps(_harmonic(source[0].ir, l) for l in asked)
     else:
         target = Irreps(asked)  # type: ignore[arg-type]
-        parity = source[0].ir.p if source else 1 if any(ir.l % 2 and ir.p == 1 for _, ir in target) else -1
-    vector = Irrep(1, parity)
+        source = source or Irreps(_vector(target))
+    common_group(irreps_in=source, irreps_out=target)
+    vector = source[0].ir
     for _, ir in target:
-        if ir.p != parity**ir.l:
-            raise ValueError(f"the harmonics of degree {ir.l} of {vector} are {Irrep(ir.l, -ir.p)}, got {ir}")
+        if ir != (expected := _harmonic(vector, ir.l)):
+            raise ValueError(f"the harmonics of degree {ir.l} of {vector} are {expected}, got {ir}")
         if ir.l > MAX_HARMONIC_DEGREE:
             raise ValueError(f"the harmonics' degree may be at most {MAX_HARMONIC_DEGREE}, got {ir.l}")
-    return Irreps(vector), target.simplify()
+    return source, target.simplify()
+
+
+def _vector(harmonics: Irreps) -> Irrep:
+    odd = [ir for _, ir in harmonics if ir.l % 2]
+    if harmonics.group is SO3:
+        return Irrep(1, group=SO3)
+    return Irrep(1, 1 if any(ir.p == 1 for ir in odd) else -1)
+
+
+def _harmonic(vector: Irrep, l: int) -> Irrep:
+    return Irrep(l, vector.p ** (l % 2)) if vector.group is O3 else Irrep(l, group=SO3)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stp.descriptors.coefficients import clebsch_gordan
+from stp.descriptors.groups import O3
 from stp.descriptors.irreps import Irrep
 from stp.limits import Limit
 from stp.merging import sort_factors
@@ -134,7 +135,9 @@ def _chains(irreps: Sequence[Irrep], output: Irrep) -> Iterator[tuple[int, ...]]
         for l in range(abs(chain[-1] - rest[0]), chain[-1] + rest[0] + 1):
             yield from extended((*chain, l))
 
-    return extended((irreps[0].l,)) if math.prod(ir.p for ir in irreps) == output.p else iter(())
+    if output.group is O3 and math.prod(ir.p for ir in irreps) != output.p:
+        return iter(())
+    return extended((irreps[0].l,))
 
 
 def _coupled(irreps: Sequence[Irrep], chain: Sequence[int]) -> Array:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stp import descriptors
 from stp.descriptors.assembly import choose, choose_layouts
+from stp.descriptors.groups import O3
 from stp.descriptors.harmonic_recurrence import HarmonicRecurrence
 from stp.descriptors.harmonics import NORMALIZATIONS, DegreesLike, harmonic_irreps
 from stp.descriptors.irreps import Irreps, IrrepsLike
@@ -45,7 +46,16 @@ class SphericalHarmonics(Layer):
         super().__init__(_recurrence(source, target, normalize, normalization, layouts[1]), backend)
         self.irreps_in, self.irreps_out = source, target
         self.layout_in, self.layout_out = layouts
-        self.normalize, self.normalization = normalize, normalization
+        self.normalization = normalization
+
+    @property
+    def normalize(self) -> bool:
+        return self.compiled.descriptor.normalize
+
+    @normalize.setter
+    def normalize(self, normalize: bool) -> None:
+        recurrence = _recurrence(self.irreps_in, self.irreps_out, normalize, self.normalization, self.layout_out)
+        self.compiled = Compiled(recurrence, self.compiled.backend)
 
     @property
     def descriptor(self) -> Descriptor:
@@ -55,9 +65,8 @@ class SphericalHarmonics(Layer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        # Version 0.1 saved the polynomials, and normalised outside them.
-        recurrence = _recurrence(self.irreps_in, self.irreps_out, self.normalize, self.normalization, self.layout_out)
-        self.compiled = Compiled(recurrence, self.compiled.backend)
+        if "normalize" in state:  # version 0.1 saved the polynomials, and normalised outside them
+            self.normalize = vars(self).pop("normalize")
 
     def forward(self, x: Tensor) -> Tensor:
         return self.compiled(x)
@@ -74,7 +83,7 @@ def spherical_harmonics(
 ) -> Tensor:
     """`SphericalHarmonics(l, normalize, normalization, **options)(x)`, keeping the module for the next call."""
     if hasattr(l, "dim") and isinstance(l, tuple):  # irreps, ours or e3nn's
-        l = str(l)
+        l = str(l) if getattr(l, "group", O3) is O3 else l  # text always means O(3)
     elif isinstance(l, Iterable) and not isinstance(l, str):
         l = tuple(l)
     return getattr(KEPT, _build(l, normalize, normalization, **options))(x)
@@ -82,7 +91,8 @@ def spherical_harmonics(
 
 @constant_when_traced
 def _build(*arguments: Any, **options: Any) -> str:
-    return keep(f"harmonics {arguments} {options}", lambda: SphericalHarmonics(*arguments, **options))
+    groups = [getattr(given, "group", None) for given in (arguments[0], options.get("irreps_in"))]
+    return keep(f"harmonics {arguments} {options} {groups}", lambda: SphericalHarmonics(*arguments, **options))
 
 
 def _recurrence(source: Irreps, target: Irreps, normalize: bool, normalization: str, layout: str) -> HarmonicRecurrence:

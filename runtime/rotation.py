@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from numbers import Real
+
 import torch
 from torch import Tensor
 
@@ -51,8 +53,8 @@ class Rotation(Layer):
 
 
 def _multiples(name: str, angle: Tensor | float, orders: Tensor) -> Tensor:
-    if isinstance(angle, (int, float)):
-        return angle * orders
+    if isinstance(angle, (int, float, Real)):
+        return orders * angle
     if not isinstance(angle, Tensor) or angle.is_complex():
         raise TypeError(f"{name} must be a real number or tensor, but is {getattr(angle, 'dtype', type(angle))}")
     if angle.device != orders.device:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stp.descriptors.contraction import STACKED
 from stp.descriptors.invariants import Array
 from stp.descriptors.irreps import Irreps
 from stp.runtime.compiled import Compiled
@@ -74,7 +75,7 @@ def _module_slots(module: Any, rows: int) -> tuple[list[Slot], list[Slot]]:
         found = [(getattr(module, f"irreps_{side}", None), getattr(module, f"layout_{side}", None)) for side in sides]
         if any(irreps is None for irreps, _ in found):
             return []
-        return [Slot(Irreps(irreps), layout, normal(rows, *axes, Irreps(irreps).dim)) for irreps, layout in found]
+        return [_features(Irreps(irreps), layout, rows, *axes) for irreps, layout in found]
 
     copies = (module.f_in, module.f_out) if getattr(module, "f_in", None) else ()
     sources = slots("in", axes=copies[:1]) or slots("in1", "in2")
@@ -93,6 +94,12 @@ def _module_slots(module: Any, rows: int) -> tuple[list[Slot], list[Slot]]:
 
 
 _ABSENT = Slot(draw=lambda rng: None)
+
+
+def _features(irreps: Irreps, layout: str | None, *batch: int) -> Slot:
+    if layout == STACKED and irreps:
+        return _features(Irreps(ir for _, ir in irreps), None, *batch, irreps[0].mul)
+    return Slot(irreps, layout, normal(*batch, irreps.dim))
 
 
 def _parameter(*shape: int) -> Slot:

@@ -17,6 +17,7 @@ from stp.descriptors.groups import O3, SO3, Element
 from stp.descriptors.invariants import Array
 from stp.descriptors.irreps import Irreps, common_group
 from stp.evaluator import evaluate
+from stp.lower import Recurrence
 from stp.operand import LAYOUTS, Operand
 from stp.polynomial import Descriptor, as_polynomial
 
@@ -102,11 +103,11 @@ def assert_equivariant(
     return worst
 
 
-def descriptor_slots(descriptor: Descriptor, rows: int) -> tuple[list[Slot], list[Slot]]:
+def descriptor_slots(descriptor: Descriptor | Recurrence, rows: int) -> tuple[list[Slot], list[Slot]]:
     def slot(operand: Operand) -> Slot:
         return Slot(operand.irreps, operand.layout, normal(rows, operand.size))
 
-    polynomial = as_polynomial(descriptor)
+    polynomial = descriptor if isinstance(descriptor, Recurrence) else as_polynomial(descriptor)
     return list(map(slot, polynomial.inputs)), list(map(slot, polynomial.outputs))
 
 
@@ -135,7 +136,7 @@ def _slots(side: str, given: Any, layout: str | None, inferred: Sequence[Slot], 
     """What the caller says, over what the subject says."""
     slots = list(inferred)
     if given is not None:
-        listed = given if isinstance(given, list) else [given]
+        listed = given if type(given) in (list, tuple) else [given]  # irreps are subclasses of tuple
         for number, irreps in enumerate(listed):
             if number == len(slots):
                 slots.append(Slot())

@@ -101,6 +101,18 @@ def test_each_polynomial_has_its_share_of_a_mean_square_of_one():
         np.testing.assert_allclose(means, 1 / len(means), rtol=1e-12)
 
 
+def test_so3_has_the_polynomials_of_even_irreps_and_mixes_with_no_other_group():
+    irreps, x = stp.Irreps("0+1+2", stp.SO3), torch.randn(5, 9)
+    found, expected = (torch.tensor(values(side, side, [1, 2, 3], x)) for side in (irreps, "0e+1e+2e"))
+    assert_close(found, expected)
+    stp.testing.assert_equivariant(stp.SymmetricContraction(irreps, irreps, 3, 2))
+    with pytest.raises(ValueError, match="groups cannot be mixed"):
+        symmetric_contraction(irreps, "0e", 2)
+    other = stp.Irreps("odd", stp.Group.from_generators("C2", discrete={"odd": [[[-1]]]}))
+    with pytest.raises(ValueError, match=r"O\(3\) or SO\(3\).* odd of C2"):
+        symmetric_contraction(other, other, 2)
+
+
 def test_stored_weights_keep_their_meaning():
     """A change in these numbers changes what every saved model computes."""
     expected = {

@@ -87,6 +87,51 @@ def test_slopes_are_the_derivatives_of_the_values(normalized):
     assert error(torch.tensor(slope), torch.tensor((above - below) / 2e-6)) < 1e-8
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("l", [12, 16])
+def test_the_spelled_out_polynomials_are_accurate_at_high_degrees(l, dtype):
+    x, results = torch.randn(30, 3).to(dtype).requires_grad_(), []
+    for function, given in (
+        (stp.compile(stp.descriptors.spherical_harmonics(l)), x),
+        (stp.SphericalHarmonics(l, False), x.double()),
+    ):
+        y = function(given)
+        results.append([y, *torch.autograd.grad(y.sum(), x)])
+    assert max(map(error, *results)) < (2e-7 if dtype is torch.float32 else 1e-13)
+
+
+def test_normalize_can_be_changed_and_is_saved():
+    module, x = stp.SphericalHarmonics([1, 2], True), 3 * torch.randn(4, 3, dtype=torch.float64)
+    module(x)
+    module.normalize = False
+    for found in (module, pickle.loads(pickle.dumps(module))):
+        assert not found.normalize and error(found(x), o3.spherical_harmonics([1, 2], x, False)) < 1e-14
+
+
+def test_so3_has_the_same_harmonics():
+    irreps, vector = stp.Irreps("0+1+2", stp.SO3), stp.Irreps("1", stp.SO3)
+    x = torch.randn(4, 3, dtype=torch.float64)
+    expected = o3.spherical_harmonics([0, 1, 2], x, False)
+    for module in (stp.SphericalHarmonics(irreps, False), stp.SphericalHarmonics(range(3), False, irreps_in=vector)):
+        assert (module.irreps_in, module.irreps_out, module.descriptor.outputs[0].irreps) == (vector, irreps, irreps)
+        assert error(module(x), expected) < 1e-14
+    assert error(stp.spherical_harmonics(irreps, x, False), expected) < 1e-14
+    with pytest.raises(ValueError, match="groups cannot be mixed"):
+        stp.SphericalHarmonics(irreps, False, irreps_in="1o")
+
+
+@pytest.mark.parametrize(("known", "name"), [(stp.O3, "1o"), (stp.SO3, "1")], ids=str)
+def test_the_function_does_not_take_another_group_for_one_that_it_has_seen(known, name):
+    other, x = stp.Group.from_generators("C2", discrete={name: [[[-1]]]}), torch.ones(3)
+    for call in (
+        lambda irreps: stp.spherical_harmonics(irreps, x, True),
+        lambda irreps: stp.spherical_harmonics(1, x, True, irreps_in=irreps),
+    ):
+        call(stp.Irreps(name, known))
+        with pytest.raises(ValueError, match="of C2"):
+            call(stp.Irreps(name, other))
+
+
 def test_a_module_saved_by_the_first_release_still_normalises():
     module = pickle.loads((Path(__file__).parent / "saved" / "first_release_harmonics.pickle").read_bytes())
     x = 3 * torch.randn(4, 3, dtype=torch.float64)

@@ -171,3 +171,8 @@ def test_wide_irreps_take_one_kernel(layout):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_angles_may_be_numpy_numbers():
+    module, x = stp.Rotation("1o+2e"), draw(3, 8)
+    assert_equal(module(np.float32(0.5), np.int64(2), np.float64(1), x), module(0.5, 2, 1.0, x))

@@ -26,6 +26,8 @@ MODULES = {
     "full": lambda: stp.FullTensorProduct(X, Y, shared_weights=False),
     "harmonics": lambda: stp.SphericalHarmonics([0, 1, 2, 3], True),
     "contraction": lambda: stp.SymmetricContraction("2x0e+2x1o", "2x0e+2x1o", 2, 3),
+    "compiled harmonics": lambda: stp.SphericalHarmonics([0, 1, 2], True).compiled,
+    "contraction, stacked": lambda: stp.SymmetricContraction("2x0e+2x1o", "2x0e+2x1o", 2, 3, layout_in="stacked"),
     "convolution": lambda: stp.Convolution(stp.ChannelwiseTensorProduct(X, Y)),
     "convolution, no weights": lambda: stp.Convolution(stp.FullTensorProduct(X, Y)),
     "compiled": lambda: stp.compile(descriptors.linear(X, X, biases=True, layout="ir_mul")),
@@ -46,7 +48,7 @@ def test_a_wrong_parity_fails_only_where_there_is_an_inversion():
     with pytest.raises(AssertionError, match=r"output 0 .* the inversion: block 0 \(1x1o, mul_ir\) .* error of 2,"):
         assert_equivariant(torch.linalg.cross, ["1o", "1o"], "1o")
     vector = Irreps("1", SO3)
-    assert_equivariant(torch.linalg.cross, [vector, vector], vector)
+    assert_equivariant(torch.linalg.cross, (vector, vector), vector)
 
 
 @pytest.mark.parametrize("option", ["layout", "layout_in", "layout_out"])
