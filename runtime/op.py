@@ -19,7 +19,7 @@ from stp.runtime.executor import shape
 from stp.runtime.indices import grouped_length
 from stp.runtime.mapping import mapped_call
 from stp.runtime.routine import Routine
-from stp.runtime.tracing import plain_eager, refuse_torchscript
+from stp.runtime.tracing import plain_eager, refuse_lost_derivatives, refuse_torchscript
 
 _LEGACY_LEVELS = 64  # torch's limit on nesting its older vmap
 
@@ -97,6 +97,8 @@ def _awaited(node: Any) -> bool:
 
 def _autograd(keys: Any, text: str, inputs: list[Tensor], indices: list[Tensor], counts: list[int]) -> list[Tensor]:
     reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    if reverse or not forward:  # as neither is in an ordinary backward pass
+        refuse_lost_derivatives(inputs)
 
     def below() -> list[Tensor]:
         with (

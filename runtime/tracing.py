@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 import types
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -82,3 +83,23 @@ def refuse_torchscript() -> None:
     """Its tracer turns sizes into tensors, and cannot record a list of them."""
     if torch.jit.is_tracing():
         raise RuntimeError("torch.jit.trace cannot record stp's op: use torch.export or torch.compile")
+
+
+def refuse_lost_derivatives(inputs: Sequence[Tensor]) -> None:
+    """Raise if a compiled backward pass calls the op under `create_graph=True`. Its results are constants to autograd.
+
+    Torch means to raise once they are differentiated, but does so in a node that `autograd.grad` skips unless the graph
+    saved a tensor that is asked about. Torch 2.11 may make no such node, and then leaves gradients enabled.
+    """
+    if not hasattr(getattr(torch._C._current_autograd_node(), "_forward_cls", None), "_aot_id"):
+        return
+    # Checkpointing repeats forward calls under the same node, and those are fine.
+    if torch.is_grad_enabled():
+        lost = plain_eager(inputs) and not any(x.requires_grad for x in inputs)
+    else:
+        lost = any(frame.f_code.co_name == "_double_backward" for frame, _ in traceback.walk_stack(None))
+    if lost:
+        raise RuntimeError(
+            "torch.compile does not support double backward. To train on these gradients, take them inside the "
+            "compiled function with torch.func.grad. Otherwise, leave out create_graph=True"
+        )

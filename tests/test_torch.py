@@ -255,6 +255,21 @@ def test_a_second_derivative_of_a_compiled_graph_raises(model):
 
 @one_backend
 @kinds("convolution")
+def test_a_force_loss_is_not_dropped_when_a_compiled_graph_saves_no_input(model):
+    x, y, w, *graph = model.arguments()
+    y, w = y.requires_grad_(), w.requires_grad_()
+    compiled = torch.compile(lambda y, w: energy(model)(x, y.cumsum(0), w.cumsum(0), *graph), backend="aot_eager")
+    total = compiled(y, w)
+    with pytest.raises(RuntimeError, match="take them inside"):
+        (force,) = torch.autograd.grad(total, y, create_graph=True)
+        torch.autograd.grad(total + force.square().sum(), w)
+    expected = torch.autograd.grad(energy(model.expected)(x, y.cumsum(0), w.cumsum(0), *graph), (y, w))
+    for total in compiled(y, w), checkpoint(compiled, y, w, use_reentrant=False):
+        assert_matches(torch.autograd.grad(total, (y, w), retain_graph=True), expected, CLOSE)
+
+
+@one_backend
+@kinds("convolution")
 def test_a_compiled_call_is_checked_too(model):
     x, y, w, senders, receivers = model.arguments()
     compiled = torch.compile(model, backend="aot_eager", dynamic=True)
