@@ -173,6 +173,8 @@ def test_kernels_in_a_package_serve_any_size():
     with offline.pretended_driver():
         found = offline.lowered(program)
         assert "kernel_0.run" in found.code and "ops.stp" not in found.code
+        # A reduction over an index would be tuned for the three entries of the example.
+        assert "aten.any" not in found.graph.code and "_assert_async" in found.graph.code
         # Only that two arguments have one length.
         assert all(guard.is_Equality and all(side.is_Symbol for side in guard.args) for guard in found.guards)
         for sizes in (2, 300), (1, 0):
