@@ -19,11 +19,12 @@ from bench import accuracy, adapters, docs, report
 from bench.__main__ import main
 from bench.cases import CASES, Case
 from bench.jobs import Job, Point, Selection, Settings, Tier, plan, remaining
-from bench.measure import Measurement
+from bench.measure import Measurement, work
 from bench.pool import PROCESSES, Pool
 from bench.problem import Instance, Problem, diamond, differentiate
 from bench.results import Results
 from bench.variants import LIBRARIES, PEERS, Variant, variants
+from stp.runtime import cache
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
@@ -319,6 +320,13 @@ def test_the_published_page_is_up_to_date(tmp_path, monkeypatch):
     monkeypatch.setattr(docs.plots.Figure, "savefig", lambda _, file, dpi: Image.new("RGB", (1, 1)).save(file, "png"))
     docs.write(ROOT / "bench" / "results", tmp_path)
     assert (tmp_path / "benchmarks.md").read_bytes() == (ROOT / "docs" / "benchmarks.md").read_bytes()
+
+
+def test_a_cold_start_leaves_the_cache_that_the_environment_names(tmp_path):
+    os.environ["STP_CACHE_DIR"] = str(tmp_path / "filled")
+    with mock.patch("bench.measure.load", side_effect=SystemExit), pytest.raises(SystemExit):
+        work(Settings("cpu", 1, 1, tmp_path / "scratch"), job(measures=("cold",)), None)
+    assert cache.directory().is_relative_to(tmp_path / "scratch") and not any(cache.directory().iterdir())
 
 
 def test_a_run_on_the_cpu_saves_plots_and_resumes(tmp_path):
