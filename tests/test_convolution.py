@@ -114,8 +114,8 @@ def test_two_node_sets(nodes, rows, reduce, backend, device, poisoned):
     problem.check(*random_edges(8, nodes, rows), nodes, device, order=1, rows=rows)
 
 
-@pytest.mark.parametrize("rows", [2**15 - 1, 2**15, 2**16 + 1])
-def test_receivers_beyond_16_bits(rows, device):
+@pytest.mark.parametrize("rows", [255, 256, 2**15 - 1, 2**15, 2**16 + 1])
+def test_receivers_at_each_width_of_sorting_keys(rows, device):
     receivers = torch.tensor([rows - 1, 0, rows - 1, rows // 2])
     degrees = stp.Graph(receivers.to(device), receivers.to(device), rows).degrees()
     assert torch.equal(degrees.cpu().long(), torch.bincount(receivers, minlength=rows))
