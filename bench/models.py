@@ -41,17 +41,23 @@ def _jobs(options: argparse.Namespace) -> list[Job]:
         return [Point(size, measure) for size in sizes for measure in measures if measure in options.measures]
 
     for name, variant in VARIANTS.items():
-        # The profiler comes last, because launches stay slower after it.
-        groups = [[size] for size in sizes] if variant.method == COMPILED else [sizes]
-        parts = [points(group, CALL, STEP) + points(group, BUSY) for group in groups]
-        parts += [] if variant.method else [points(sizes, TRAINING)]
-        parts += [points(stages, DRIFT)] if variant == ORIGINAL or variant.method == REPLAYED else []
-        tier = Tier.OURS if variant.library.name == OURS else Tier.LONG_SHOT if variant.method else Tier.PEER
+        ours = variant.library.name == OURS
+        tier = Tier.OURS if ours else Tier.LONG_SHOT if variant.method else Tier.PEER
+        # Where each size compiles code of its own, each has a process.
+        groups = [[size] for size in sizes] if ours or variant.method == COMPILED else [sizes]
+        # The profiler comes after all that is timed, because launches stay slower after it.
+        parts = [(tier, points(group, CALL, STEP) + points(group, BUSY)) for group in groups]
+        if variant.method == REPLAYED:  # the drift takes seconds once a small size has been compiled
+            parts[0][1].extend(points(stages, DRIFT))
+        if not variant.method:
+            parts += [(tier, points(group, TRAINING)) for group in groups]
+        if variant == ORIGINAL:  # its drift takes minutes, so it starts first
+            parts.append((Tier.RIVAL, points(stages, DRIFT)))
         for model in dict.fromkeys(options.models):
             if name in options.variants and (model == "mace" or variant.method != COMPILED):
                 # Jobs whose cases differ in their operands run side by side.
                 cases = [Case(NAME, model, "uvu", model, str(n), options.checkpoint, 0) for n in range(len(parts))]
-                jobs += [Job(c, variant, "float32", tuple(p), tier) for c, p in zip(cases, parts, strict=True) if p]
+                jobs += [Job(c, variant, "float32", tuple(p), t) for c, (t, p) in zip(cases, parts, strict=True) if p]
     return jobs
 
 

@@ -122,8 +122,9 @@ class Simulation(Measurement):
 
     def sized(self, point: Point, task: Callable[[], Figures], times: float = 1) -> Figures:
         self.calculator()  # before it holds memory that others wait for
-        an_atom = 8e6 if self.job.variant.library.name == "e3nn" else 4e6
-        return {"status": OK, **self.with_memory(2 * GB + times * an_atom * point.batch, task)}
+        # A share is held while compiling, so all of stp's must fit at once. One that is too small grows.
+        an_atom = {"e3nn": 8e6, OURS: 1e6}.get(self.job.variant.library.name, 4e6)
+        return {"status": OK, **self.with_memory(GB + times * an_atom * point.batch, task)}
 
     def warm_and_time(self, step: Callable[[], Any]) -> Figures:
         timing.span(step, WARM_UPS, self.device)

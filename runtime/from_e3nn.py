@@ -20,6 +20,7 @@ from stp.descriptors.instructions import Coupling
 from stp.descriptors.irreps import Irreps
 from stp.descriptors.linear_maps import BIAS, linear_instructions
 from stp.descriptors.products import Coefficients
+from stp.runtime.devices import allows_tf32
 from stp.runtime.harmonics import SphericalHarmonics
 from stp.runtime.layer import Layer
 from stp.runtime.linear import Linear
@@ -29,6 +30,7 @@ Builder = Callable[..., Layer]
 
 # The relative error that rounding explains. That of float32 allows for TF32 products.
 _ROUNDING = {torch.float64: 1e-12, torch.float32: 3e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_FULL_FLOAT32 = 1e-4  # without TF32
 # A float64 module that was built in float32 keeps constants of that precision, on some paths only.
 _STALE_PRECISION = 1e-6
 
@@ -65,7 +67,8 @@ def weightless(module: nn.Module, **options: Any) -> Layer:
 
 def agree(ours: Tensor, live: Tensor, dtype: torch.dtype) -> bool:
     """Whether rounding in a module of this dtype explains the difference."""
-    tolerance = max(_ROUNDING[dtype], _STALE_PRECISION)
+    full = dtype == torch.float32 and not allows_tf32()
+    tolerance = _FULL_FLOAT32 if full else max(_ROUNDING[dtype], _STALE_PRECISION)
     ours, live = ours.double(), live.double()
     return ours.shape == live.shape and bool((ours - live).norm() <= tolerance * live.norm())
 

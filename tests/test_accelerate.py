@@ -18,7 +18,7 @@ from stp.runtime.models import generic
 from stp.runtime.models.gate import GateMap
 from stp.runtime.models.pieces import LinearMap, SpeciesMap
 from stp.runtime.models.scope import graph_of, species_of
-from tests.models import assert_agree, default_dtype, gradients
+from tests.models import assert_agree, default_dtype, gradients, unscripted
 
 
 class Net(nn.Module):
@@ -181,6 +181,29 @@ def test_hooks_are_called_and_only_by_the_model():
         model.radial.layer0.register_forward_hook(lambda _, __, output: 4 * output)
     assert "hooks" in stp.report(fast).left["radial"]
     assert_agree(results(fast), results(plain), 1e-12)
+
+
+def test_a_module_that_is_added_or_patched_later_is_called():
+    plain, fast = build(), stp.accelerate(build())
+    for model in (plain, fast):
+        model.radial.add_module("last", nn.Tanh())
+        model.gate.act_gates.forward = torch.sin
+    assert list(stp.report(fast).left) == ["gate", "radial"]
+    assert_agree(results(fast), results(plain), 1e-12)
+
+
+def test_a_wrong_sign_on_any_one_path_fails_the_check(monkeypatch):
+    """In float32. The smallest path has a single weight, among some 200,000."""
+    with unscripted():
+        module = o3.FullyConnectedTensorProduct("128x0e+8x1o+2e", "89x0e+1o+2e", "16x0e+64x1o+2e")
+    assert not stp.report(stp.accelerate(module)).left
+    forward = stp.TensorProduct.forward
+    monkeypatch.setattr("stp.runtime.from_e3nn._measure_coefficients", lambda *_: {})  # which would mend some
+    for number in range(len(module.instructions)):
+        signs = torch.ones(module.weight_numel)
+        module.weight_view_for_instruction(number, signs).neg_()
+        monkeypatch.setattr(stp.TensorProduct, "forward", lambda self, x, y, w, s=signs: forward(self, x, y, w * s))
+        assert "does not compute" in stp.report(stp.accelerate(module)).left[""], number
 
 
 def test_the_report_says_why_modules_were_left():

@@ -304,6 +304,22 @@ def test_it_follows_the_model_and_leaves_it_alone(device):
     np.testing.assert_allclose(ours.get_forces(atoms), 2 * forces, atol=1e-4 * np.abs(forces).max())
 
 
+def test_what_a_graph_would_not_see_makes_a_new_step(device):
+    model, atoms = copy.deepcopy(built("mace")[1]).to(device), crystal()
+    ours, linear = stp.Calculator(model), model.readouts[0].linear
+    edits = [
+        lambda: setattr(linear, "weight", torch.nn.Parameter(2 * linear.weight.detach())),
+        lambda: setattr(model.scale_shift, "scale", 2 * model.scale_shift.scale),
+        lambda: setattr(model.interactions[0], "avg_num_neighbors", torch.tensor(0.5).to(linear.weight)),
+        lambda: model.load_state_dict({"radial_embedding.cutoff_fn.p": torch.tensor(3)}, strict=False),
+    ]
+    for captures, edit in enumerate(edits, 2):
+        before = ours.get_forces(atoms)
+        edit()
+        ours.calculate(atoms)
+        assert ours.captures == captures and not np.allclose(ours.get_forces(atoms), before)
+
+
 def test_bad_input_is_refused_and_loses_nothing(device):
     ours, theirs = calculators("mace", device)
     atoms = crystal()

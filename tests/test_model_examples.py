@@ -1,5 +1,6 @@
 """The examples on real models, and the benchmark of whole models, briefly and with a small SevenNet."""
 
+import argparse
 import re
 
 import ase.io
@@ -66,6 +67,15 @@ def test_the_benchmark_measures_resumes_and_notices_wrong_forces(checkpoint, tmp
     results.add([call | {"forces": [1.001 * x for x in call["forces"]]}])
     assert run("--variants stp --measures call") == 1
     assert "**1.0e-03**" in published(tmp_path)
+
+
+def test_each_size_of_stp_compiles_in_a_process_of_its_own():
+    options = {"models": ["mace"], "variants": models.VARIANTS, "measures": models.MEASURES, "checkpoint": ""}
+    jobs = models._jobs(argparse.Namespace(cells=[2, 6], steps=2000, **options))
+    ours = [job for job in jobs if job.variant.library.name == "stp"]
+    assert len({job.kernels for job in ours}) == len(ours) == 6
+    assert all(len({point.batch for point in job.points if point.measure != "drift"}) == 1 for job in ours)
+    assert {point.measure for point in min(jobs, key=lambda job: job.tier).points} == {"drift"}
 
 
 def test_launches_are_tallied_between_the_markers():

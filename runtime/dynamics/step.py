@@ -9,18 +9,19 @@ from __future__ import annotations
 import functools
 import gc
 from collections.abc import Callable
-from typing import NamedTuple
+from numbers import Number
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stp.runtime.dynamics.neighbours import Neighbours
 from stp.runtime.dynamics.potentials import Potential
 
 SPARE_EDGES = 0.05  # each goes through the model
 SPARE_PAIRS = 0.25  # each is only measured
-BLOCK = 64  # Triton compiles anew if a size stops being a multiple of 16
+BLOCK = 64  # sizes are rounded up to this, which gives small structures some room
 
 
 class Outcome(NamedTuple):
@@ -34,17 +35,33 @@ def _padded(count: int, spare: float) -> int:
     return (int(count * (1 + spare)) // BLOCK + 1) * BLOCK
 
 
+class _Snapshot:
+    """What a graph takes from a model once: addresses, numbers and code. It keeps them alive, and notices changes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.tensors = [(x, x.data, x.data_ptr()) for x in (*model.parameters(), *model.buffers())]
+        self.entries: list[tuple[dict[str, Any], str, Any]] = []
+        for module in model.modules():
+            own = vars(module)
+            plain = [name for name, x in own.items() if isinstance(x, Number | Tensor) and name != "training"]
+            self.entries += [(own, name, own.get(name)) for name in ("forward", *plain)]
+            for name in ("_parameters", "_buffers", "_modules"):
+                if isinstance(table := own.get(name), dict):  # TorchScript's are not
+                    self.entries += [(table, *entry) for entry in table.items()]
+
+    def is_current(self) -> bool:
+        same = all(table.get(name) is value for table, name, value in self.entries)
+        return same and all(x.data_ptr() == address for x, _, address in self.tensors)
+
+
 class Step:
     """For atoms of these species, with room for this list of neighbours and this many edges, and some more."""
 
     def __init__(self, potential: Potential, species: list[int], neighbours: Neighbours, edges: int) -> None:
         self.potential, self.atoms = potential, len(species)
         self.edges, self.room = _padded(edges, SPARE_EDGES), _padded(len(neighbours.shifts), SPARE_PAIRS)
-        # A graph holds addresses. These keep alive what it reads, and tell when the model has moved.
-        self.weights = [(x, x.data_ptr()) for x in potential.model.parameters()]
-        self.kept = [x.data for x in (*potential.model.parameters(), *potential.model.buffers())]
-        self.forwards = [module.forward for module in potential.model.modules()]
-        self.device, self.dtype = self.kept[0].device, self.kept[0].dtype
+        self.snapshot, weight = _Snapshot(potential.model), next(potential.model.parameters())
+        self.device, self.dtype = weight.device, weight.dtype
 
         # A ghost gets about as many edges as a real atom, since one program goes through all of a receiver's.
         ghosts = 2 + int(self.atoms * SPARE_EDGES)
@@ -63,7 +80,7 @@ class Step:
         self.load(neighbours)
 
     def suits(self, neighbours: Neighbours) -> bool:
-        return len(neighbours.shifts) <= self.room and all(x.data_ptr() == address for x, address in self.weights)
+        return len(neighbours.shifts) <= self.room and self.snapshot.is_current()
 
     def load(self, neighbours: Neighbours) -> None:
         self.neighbours, count = neighbours, len(neighbours.shifts)

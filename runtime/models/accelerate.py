@@ -63,7 +63,7 @@ def report(model: nn.Module) -> Report:
         elif replacement.in_charge():
             found.replaced[name] = replacement.summary
         else:
-            found.left[name] = "a module inside it has since been exchanged or given hooks"
+            found.left[name] = "a module inside it has since been added, exchanged, or given hooks or a forward"
     return found
 
 

@@ -47,9 +47,11 @@ class Replacement(Reader):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.links = [] if self.surrounds else list(_links(module))
+        holders = dict.fromkeys(parent for parent, _, _ in self.links)
+        self.lengths = [(each, len(each)) for each in holders if isinstance(each, nn.Sequential | nn.ModuleList)]
         self.backend, self.digest = "auto", self.current_digest()
         if not Replacement.in_charge(self):
-            raise ValueError("a module inside it has hooks, which would not be called")
+            raise ValueError("a module inside it has hooks or a forward of its own, which would not be called")
 
     def example(self, draw: Draw) -> tuple[Any, ...] | None:
         """Arguments of a few rows to compare the two forwards on, or None if building it was proof enough."""
@@ -64,12 +66,14 @@ class Replacement(Reader):
         return self.original(*arguments, **named) if result is NotImplemented else result
 
     def in_charge(self) -> bool:
-        """False once a module inside has been exchanged or has hooks, since those are not called."""
+        """False once a module inside has been added, exchanged, patched or hooked, since those are not called."""
         for parent, name, child in self.links:
             hooks = child._forward_hooks or child._forward_pre_hooks
             if hooks or child._backward_hooks or child._backward_pre_hooks or parent._modules.get(name) is not child:
                 return False
-        return True
+            if _patched(child):
+                return False
+        return all(len(each._modules) == length for each, length in self.lengths)
 
     def current_digest(self) -> str:
         digest = hashlib.sha256()
@@ -122,8 +126,11 @@ def packages(kind: type) -> list[str]:
 
 
 def has_forward_of(module: nn.Module, kind: Any) -> bool:
-    unpatched = "forward" not in vars(module) or replacement_of(module) is not None
-    return unpatched and type(module).forward is kind.forward
+    return not _patched(module) and type(module).forward is kind.forward
+
+
+def _patched(module: nn.Module) -> bool:
+    return "forward" in vars(module) and replacement_of(module) is None
 
 
 def is_a(module: Any, package: str, name: str) -> bool:
