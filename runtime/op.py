@@ -19,7 +19,7 @@ from stp.runtime.executor import shape
 from stp.runtime.indices import grouped_length
 from stp.runtime.mapping import mapped_call
 from stp.runtime.routine import Routine
-from stp.runtime.tracing import plain_eager, refuse_lost_derivatives, refuse_torchscript
+from stp.runtime.tracing import never_compiled, plain_eager, refuse_lost_derivatives, refuse_torchscript
 
 _LEGACY_LEVELS = 64  # torch's limit on nesting its older vmap
 
@@ -64,6 +64,7 @@ class _Derivatives(torch.autograd.function._SingleLevelFunction):
         return tuple(below())
 
     @staticmethod
+    @never_compiled  # after a graph break, torch.compile would trace the planner from here
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         nodes = {n: node for n, (node, _) in enumerate(ctx.next_functions) if node is not None}
         wanted = tuple(n for n, node in nodes.items() if len(nodes) == 1 or _awaited(node))

@@ -25,6 +25,14 @@ def constant_when_traced(function: Function) -> Function:
     return function
 
 
+def never_compiled(function: Function) -> Function:
+    """As `torch.compiler.disable`, for a function that only torch calls, and at no cost to import or to call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 # torch.compile cannot trace a module's construction. It runs a constant function for real instead, and can then find
 # the module only as an attribute of an object that it already knows.
 KEPT = types.SimpleNamespace()

@@ -421,3 +421,17 @@ def test_saved_on_one_device_and_loaded_on_the_cpu(device):
     torch.save([model, *arguments[:3], stp.Graph(*arguments[3:], 2)], file)
     loaded, *moved = torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=False)
     assert_matches([output, loaded(*moved)], [model.expected(*arguments)] * 2, CLOSE)
+
+
+def test_a_backward_pass_after_a_graph_break_is_not_traced():
+    layer, x = stp.Linear("4x0e+2x1o", "3x0e+2x1o"), torch.randn(5, 10, requires_grad=True)
+
+    def forces(x):
+        energy = layer(x).sin().sum()
+        torch._dynamo.graph_break()
+        return torch.autograd.grad(energy, x)[0]
+
+    frames = torch._dynamo.utils.counters["frames"]
+    before = frames["total"]
+    torch.testing.assert_close(torch.compile(forces, backend="eager")(x), forces(x))
+    assert 0 < frames["total"] - before < 10
