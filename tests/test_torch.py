@@ -431,7 +431,7 @@ def test_a_backward_pass_after_a_graph_break_is_not_traced():
         torch._dynamo.graph_break()
         return torch.autograd.grad(energy, x)[0]
 
-    frames = torch._dynamo.utils.counters["frames"]
-    before = frames["total"]
+    torch._dynamo.reset()
     torch.testing.assert_close(torch.compile(forces, backend="eager")(x), forces(x))
-    assert 0 < frames["total"] - before < 10
+    traced = {code().co_name for code in torch._dynamo.convert_frame.input_codes.seen if code()}
+    assert "forces" in traced and not traced & {"backward", "run", "execute"}
