@@ -45,6 +45,10 @@ def main():
     convolve(connected(shared_weights=True))
     linear = stp.Linear("33x0e+10x1o", "20x0e+17x1o", species=5, layout="ir_mul", backend="triton").to(DEVICE)
     linear(normal(EDGES, 63), torch.randint(4, (EDGES,), device=DEVICE)).square().sum().backward()
+    convolve(stp.ChannelwiseTensorProduct("96x0e+10x1o", "0e+1o"))  # the plan for few rows
+    contraction = stp.SymmetricContraction("33x0e+33x1o", "33x0e+33x1o", 3, 5, backend="triton").to(DEVICE)
+    contraction(normal(EDGES, 132), torch.randint(4, (EDGES,), device=DEVICE)).square().sum().backward()
+    stp.spherical_harmonics(range(7), normal(EDGES, 3), True, backend="triton").square().sum().backward()
 
     torch.use_deterministic_algorithms(True)
     convolve(channelwise("mul_ir"))
