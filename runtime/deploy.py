@@ -75,9 +75,10 @@ def _runner(kernel: Kernel, plan: Plan, device: torch.device, dtype: torch.dtype
 def expand_index(index: Tensor, rows: int, group: bool, name: str) -> Tensor:
     """`stp::prepare_index` as torch's own ops. Inductor's own check would let negative values wrap around."""
     # Inductor would fit `all` to the example's length, and one block would then walk a long index a few entries a step.
-    inside = ((index >= 0) & (index < rows)).long()
-    unseen = index.new_ones(2, dtype=torch.int32).scatter(0, inside, 0)
-    torch._assert_async(unseen[0], f"{name} is out of range")
+    # It also tries each kernel on integers that are all zero, so zero has to mean that all is well.
+    outside = ((index < 0) | (index >= rows)).long()
+    seen = index.new_zeros(2, dtype=torch.int32).scatter(0, outside, 1)
+    torch._assert_async(seen[1] == 0, f"{name} is out of range")
     # Later kernels may start before the assertion has stopped the program.
     checked = index.clamp(max=rows - 1).clamp(min=0).int()
     return expand_grouped(checked, rows) if group else checked

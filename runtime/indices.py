@@ -33,8 +33,9 @@ def _prepare(index: Tensor, rows: int, group: bool, name: str) -> Tensor:
             raise IndexError(f"{name} holds {low if low < 0 else high}, but there are {rows} rows")
     if group:
         return grouped(index, index.shape[0], rows)
-    # Selecting from a range narrows, copies and checks in one call. On a GPU it asserts, and nothing waits for that.
-    return torch.arange(rows, dtype=torch.int32, device=index.device).index_select(0, index)
+    # Gathering from a range narrows, copies and checks in one call. On a GPU it asserts, and nothing waits for that.
+    # `index_select` would check only the low 32 bits there.
+    return torch.arange(rows, dtype=torch.int32, device=index.device).gather(0, index)
 
 
 def grouped(index: Tensor, batch: int, rows: int) -> Tensor:
@@ -44,7 +45,7 @@ def grouped(index: Tensor, batch: int, rows: int) -> Tensor:
     # A radix sort takes time in proportion to the width of its keys.
     dtype = torch.uint8 if rows < 2**8 else torch.int16 if rows < 2**15 else torch.int32
     values = torch.arange(rows + 1, dtype=dtype, device=index.device)
-    keys, order = values[:-1].index_select(0, index).sort(stable=True)
+    keys, order = values[:-1].gather(0, index).sort(stable=True)
     return torch.cat([index, order, torch.searchsorted(keys, values)]).int()
 
 

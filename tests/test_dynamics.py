@@ -22,6 +22,7 @@ import stp
 from stp.runtime.dynamics import step as steps
 from stp.runtime.dynamics.neighbours import Neighbours, lattice
 from stp.runtime.models.pieces import Constant
+from stp.runtime.models.replacement import replacement_of
 from tests.models import CUTOFF, Operations, crystal, lone_atom, mace_model, unscripted
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -140,7 +141,8 @@ def test_a_trajectory_with_searches_overflows_and_changes_of_cell(name, device):
 def test_sevennet_s_layers_are_computed_together_on_one_graph():
     ours, _ = calculators("sevennet", "cpu")
     ours.calculate(crystal())
-    with mock.patch.object(ours.model._modules["0_convolution"], "forward") as alone, Operations() as operations:
+    convolution = type(replacement_of(ours.model._modules["0_convolution"]))
+    with mock.patch.object(convolution, "forward") as alone, Operations() as operations:
         ours.step.compute()
     assert not alone.called
     assert [name for name, _ in operations.calls].count("prepare_index") == 3  # senders, receivers and species

@@ -54,7 +54,8 @@ def test_three_derivatives_equal_those_of_e3nn(irreps, normalized, backend, devi
     ):
         found = [module(x / 2)]
         for _ in range(3):
-            found += torch.autograd.grad(found[-1].sin().sum(), x, create_graph=True)
+            weights = torch.arange(found[-1].numel(), device=device).view_as(found[-1]).cos()
+            found += torch.autograd.grad((weights * found[-1].square()).sum(), x, create_graph=True)
         results.append(found)
     assert max(map(error, *results)) < 1e-12
 
