@@ -142,7 +142,8 @@ class _GroupEmitter:
 
     def _add(self, element: Access, total: Sum) -> None:
         """Add a stage's share to an output element, or to a part that is yet to be summed across threads."""
-        direct = all(element.strides) and not self._masked(element)
+        apart = self.group.subtotals and self._held(f"out{element.buffer}")
+        direct = all(element.strides) and not apart and not self._masked(element)
         name = self._total(element) if direct else f"part_{self._total(element)}"
         known = self.started if direct else self.pending
         # A sum that would be narrower than its element starts from zeros, which also give constants their type.

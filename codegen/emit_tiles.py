@@ -188,7 +188,7 @@ class _GroupEmitter:
             self._sum_rows(group, steps, "last")
             self._store_matrix(matrix, steps, "")
             return
-        source.line("# Four attempts: measure the first rows to guess the scales, sum, and only if a later row")
+        source.line("# Four attempts: measure a few rows to guess the scales, sum, and only if another row")
         source.line("# overflowed, measure all rows and sum again.")
         source.line(f"attempt, largest = 0, tl.zeros([{inner.block}], tl.float32)")
         with source.block("while attempt < 4:"):
@@ -210,9 +210,12 @@ class _GroupEmitter:
             height = plain.height
             source.line(f"below, component = {span(rows, 0)} // {height}, {span(rows, 0)} % {height}")
             self.stacks.hoist_here()
+            if scaled:  # neighbouring rows can all be small, as are the edges into one node
+                spread = f"tl.maximum((last - first) // {rows // height}, 1)"
+                source.line(f"ahead = below * tl.where(attempt == 0, {spread}, 1)")
             with source.block(f"for position in range(first, {end}, {rows // height}):"):
                 source.line(f"live = below < tl.minimum(last - position, {rows // height})")
-                self.stacks.point("position + below", left)
+                self.stacks.point(f"position + {'ahead' if scaled else 'below'}", left)
                 pointers, scales = self.packing.of_rows(plain)
                 right = self._named([load(pointer, []) for pointer in pointers])
                 source.line(f"scale = tl.where(live, {load(scales, []) if scaled else 1}, 0)")

@@ -69,6 +69,7 @@ class Group:
     after: tuple[Write, ...]  # summed along the run and written once
     carried: frozenset[Access]  # scattered elements, summed for as long as their row stays the same
     steady: frozenset[Access]  # output elements with a term that is the same for every row of a run
+    subtotals: bool  # whether a stage adds up its share of a sum along the run before it adds that to the total
     terms: int
     registers: int  # that a thread needs for elements of the operands
     instructions: int  # of a step, estimated

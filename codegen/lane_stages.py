@@ -72,6 +72,8 @@ def build_group(tiling: Tiling, planned: Sequence[Piece]) -> Group:
             e.access for e in whole.elements if holds and e.written and scattered(tiling.rows_of(e), tiling.owner)
         ),
         steady=frozenset(t.output for t in whole.terms if all(tiling.held(Element(False, f)) for f in t.factors)),
+        # Rounding errors grow with a sum's length, and at a high degree each row brings many addends.
+        subtotals=tiling.program.degree > 3,
         terms=len(whole.terms),
         registers=tiling.registers(planned),
         instructions=tiling.instructions(planned),

@@ -122,6 +122,15 @@ def test_large_rows_after_small_ones(which, early, late, scalars):
     scalars.check(along=1)
 
 
+@pytest.mark.parametrize("others", [0.0, 1e-6])
+def test_large_rows_that_a_sample_of_the_run_misses(others, scalars):
+    """Scales are guessed from evenly spaced rows, which are not the second and the last."""
+    scalars.x[0] *= others
+    scalars.x[2:-1] *= others
+    ours, exact = scalars.ours()[1], scalars.exact()[1]
+    assert error(ours, exact) < 2e-6
+
+
 @pytest.mark.parametrize("span", [4, 12])
 @pytest.mark.parametrize("compensated", [False, True])
 def test_input_channels_decades_apart(span, compensated, scalars):
