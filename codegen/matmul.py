@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from numpy.typing import NDArray
 
 from stp.codegen.device import MIB, Device
-from stp.codegen.matmul_features import emit_features
+from stp.codegen.matmul_features import emit_features, spelled_out
 from stp.codegen.matmul_order import order_products
 from stp.codegen.matmul_polynomials import emit_polynomials
 from stp.codegen.matmul_products import emit_products
@@ -65,6 +65,7 @@ class MatmulPlan:
 
 def plan_matmul(program: Program, device: Device, itemsize: int) -> MatmulPlan:
     """Plan a normalised program."""
+    program = spelled_out(program) if any(buffer.features for buffer in program.inputs) else program
     builder = Builder(program)
     for number, buffer in enumerate(program.inputs):
         if buffer.features:

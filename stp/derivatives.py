@@ -55,12 +55,8 @@ def _product_rule(program: Program, buffers: Sequence[int]) -> Iterator[tuple[Te
                 continue
             for stored, slope in enumerate(buffer.feature(factor).slopes):
                 for scale, columns in slope:
-                    scaled = replace(term, coefficients=tuple((at, scale * value) for at, value in term.coefficients))
-                    yield (
-                        scaled,
-                        replace(factor, offset=stored),
-                        (*others, *(replace(factor, offset=c) for c in columns)),
-                    )
+                    slope_factors = (replace(factor, offset=column) for column in columns)
+                    yield term.scaled(scale), replace(factor, offset=stored), (*others, *slope_factors)
 
 
 def _stored(program: Program, inputs: Sequence[int]) -> tuple[Buffer, ...]:

@@ -122,6 +122,9 @@ class Term:
         """How many scalar products the term adds up for each row."""
         return len(self.coefficients) * math.prod(self.extents[self.rank :])
 
+    def scaled(self, factor: float) -> Term:
+        return replace(self, coefficients=tuple((position, factor * value) for position, value in self.coefficients))
+
     def dense_coefficients(self) -> NDArray[np.float64]:
         dense = np.zeros(self.extents[: self.rank])
         for position, value in self.coefficients:
