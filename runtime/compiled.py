@@ -255,7 +255,7 @@ class Compiled(torch.nn.Module):
 
 
 def compile(descriptor: Descriptor, backend: str = "auto") -> Compiled:
-    """A torch module that computes the descriptor. `backend` is "auto", or "triton" or "matmul" to force one."""
+    """A torch module that computes the descriptor. `backend` is "auto", "triton", "lane", "tile" or "matmul"."""
     return Compiled(descriptor, backend)
 
 

@@ -90,7 +90,7 @@ def lasting_tensor(values: Any, dtype: torch.dtype, device: torch.device) -> Ten
 def refuse_torchscript() -> None:
     """Its tracer turns sizes into tensors, and cannot record a list of them."""
     if torch.jit.is_tracing():
-        raise RuntimeError("torch.jit.trace cannot record stp's op: use torch.export or torch.compile")
+        raise RuntimeError("torch.jit.trace cannot record stp's op: use stp.export or torch.compile")
 
 
 def refuse_lost_derivatives(inputs: Sequence[Tensor]) -> None:

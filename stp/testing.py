@@ -21,6 +21,8 @@ from stp.lower import Recurrence
 from stp.operand import LAYOUTS, Operand
 from stp.polynomial import Descriptor, as_polynomial
 
+__all__ = ["assert_equivariant"]
+
 
 class Slot(NamedTuple):
     """An argument or a result. Without irreps it is invariant."""
