@@ -14,7 +14,7 @@ from bench import report, session
 from bench.cases import CASES, FAMILIES, Case
 from bench.jobs import Selection, plan, remaining
 from bench.results import NOT_RUN, OK, SETBACKS, Results
-from bench.variants import LAYOUTS, LIBRARIES, OURS, PEERS
+from bench.variants import LAYOUTS, LIBRARIES, OURS, PEERS, usable_peers
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -52,15 +52,9 @@ def _cases(options: argparse.Namespace) -> list[Case]:
 
 
 def _selection(options: argparse.Namespace, cases: list[Case], gpu: bool) -> Selection:
-    usable = [name for name in PEERS if gpu or not LIBRARIES[name].needs_gpu]
-    peers = [name for name in usable if gpu or not LIBRARIES[name].slow_to_compile]
-    if options.peers is not None:
-        if unusable := set(options.peers) - set(usable):
-            raise ValueError(f"{' and '.join(sorted(unusable))} cannot run on a CPU")
-        peers = [name for name in usable if name in options.peers]
     return Selection(
         cases,
-        peers,
+        usable_peers(options.peers, gpu),
         gpu,
         dtypes=list(dict.fromkeys(options.dtype)),
         layouts=options.layout,

@@ -86,7 +86,7 @@ def _evaluate(
             found[name] = Expected((rows,), values)
         elif operand.rows == "nodes":
             found[name] = Expected((nodes,), values[nodes])
-    if sums and top_order > 0 and instance.problem.inputs[-1].rows == "shared":
+    if sums and top_order > 0 and instance.problem.has_shared_input:
         found |= _sums(instance, arguments, top_order, dtype)
     return found
 
@@ -108,6 +108,8 @@ def _sample(instance: Instance) -> tuple[Tensor, Tensor]:
 def _row_size(instance: Instance) -> int:
     """About how many numbers e3nn holds for each row."""
     problem, degree = instance.problem, instance.case.degree
+    if custom := instance.case.custom:
+        return sum(math.prod(custom.extents(path).values()) for path in custom.paths)
     if degree:
         channels = problem.in1[0].mul
         return 2 * degree * channels * math.comb(problem.in1.dim // channels + degree, degree)
@@ -117,7 +119,7 @@ def _row_size(instance: Instance) -> int:
 
 def _sums(instance: Instance, arguments: list[Tensor], top_order: int, dtype: torch.dtype) -> dict[str, Expected]:
     where: tuple[Tensor | slice, ...] = (slice(None),)
-    if instance.case.kind == "uvu":
+    if instance.case.kind == "uvu" and instance.case.radial:
         instance, arguments, columns = _few_channels(instance, arguments, top_order)
         where = (slice(None), columns)
     chunk = max(1, 2 ** (23 if instance.device.type == "cpu" else 27) // _row_size(instance))

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from bench.cases import Case
 from bench.contraction import fitted_weights
+from bench.einsum import descriptor_of
 from bench.problem import Call, Graph, Indices, Instance, Operand, Problem, differentiate
-from bench.variants import Variant
+from bench.variants import DESCRIPTOR, Variant
 
 Reorder = Callable[[Tensor], Tensor]
 
@@ -50,6 +51,7 @@ def build(variant: Variant, problem: Problem, device: torch.device) -> Runner:
         "stp": _stp,
         "e3nn": _e3nn,
         "e3nn-compiled": _e3nn,
+        "einsum": _e3nn,
         "cuequivariance": _cuequivariance,
         "openequivariance": _openequivariance,
         "luna": _luna,
@@ -57,16 +59,25 @@ def build(variant: Variant, problem: Problem, device: torch.device) -> Runner:
     }
     runner = builders[variant.library.name](variant, problem, device)
     runner.layout = variant.layout
+    if variant.compiles_each_size:
+        runner.bind = functools.partial(_under_torch_compile, runner.bind)
     if problem.case.species and problem.case.kind == "linear" and builders[variant.library.name] is not _e3nn:
         # The product with a one-hot counts every species as an input when it normalises.
         runner.reorder, runner.scale = {"weight": problem.by_species}, problem.case.species**-0.5
     return runner
 
 
+def _under_torch_compile(bind: Callable[[Any], Call], indices: Indices) -> Call:
+    torch.compiler.reset()  # torch limits how often one function may be compiled
+    return torch.compile(bind(indices), fullgraph=True, dynamic=False)
+
+
 def stp_module(problem: Problem, layout: str, backend: str = "auto") -> Any:
     import stp
 
     case, kept = problem.case, [str(ir) for ir in problem.kept]
+    if case.custom:
+        return stp.compile(descriptor_of(case.custom), backend)
     common: dict[str, Any] = {"layout": layout, "backend": backend}
     options: dict[str, Any] = {"shared_weights": case.shared, "internal_weights": False, **common}
     builders: dict[str, Callable[[], Any]] = {
@@ -76,6 +87,7 @@ def stp_module(problem: Problem, layout: str, backend: str = "auto") -> Any:
         "linear": lambda: stp.Linear(case.in1, case.out, species=case.species or None, **options),
         "harmonics": lambda: stp.SphericalHarmonics(problem.out.ls, True, "component", **common),
         "contraction": lambda: stp.SymmetricContraction(case.in1, case.out, case.degree, case.species, **common),
+        "instructions": lambda: stp.TensorProduct(case.in1, case.in2, case.out, case.instructions, **options),
     }
     return builders[case.kind]()
 
@@ -84,8 +96,10 @@ def _stp(variant: Variant, problem: Problem, device: torch.device) -> Runner:
     import stp
 
     case, module = problem.case, stp_module(problem, variant.layout).to(device)
+    by_species = {"weight": lambda flat: flat.view(case.species, -1)} if case.kind == "contraction" else {}
+    if DESCRIPTOR in variant.method.split() and not case.custom:
+        return Runner(functools.partial(_by_descriptor, problem, stp.compile(module.descriptor)), reorder=by_species)
     if case.kind == "contraction":
-        by_species = {"weight": lambda flat: flat.view(case.species, -1)}
         return Runner(lambda index: lambda x, weight: module(x, index, weight), reorder=by_species)
     if case.species:
         return Runner(lambda index: functools.partial(module, species=index))
@@ -103,16 +117,25 @@ def _stp(variant: Variant, problem: Problem, device: torch.device) -> Runner:
     return Runner(bind)
 
 
+def _by_descriptor(problem: Problem, compiled: Call, indices: Indices) -> Call:
+    """A descriptor takes its weights first, and leaves the radial layer and the normalising of vectors to torch."""
+    import stp
+
+    if isinstance(indices, Graph):
+        graph = stp.Graph(indices.senders, indices.receivers, indices.nodes)
+        return problem.with_radial_layer(
+            lambda x, y, weight: compiled(weight, x, y, gather={1: graph.senders}, scatter=graph.receivers)
+        )
+    if indices is not None:
+        return lambda x, weight: compiled(weight, x, gather={0: indices})
+    if problem.case.kind == "harmonics":
+        return lambda x: compiled(torch.nn.functional.normalize(x))
+    return (lambda *inputs: compiled(inputs[-1], *inputs[:-1])) if problem.weights else compiled
+
+
 def _e3nn(variant: Variant, problem: Problem, device: torch.device) -> Runner:
     module = problem.e3nn_module().to(device)
-    if variant.library.name == "e3nn":
-        return Runner(lambda indices: problem.unfused(module, indices))
-
-    def bind(indices: Indices) -> Call:
-        torch.compiler.reset()  # torch limits how often one function may be compiled
-        return torch.compile(problem.unfused(module, indices), fullgraph=True, dynamic=False)
-
-    return Runner(bind)
+    return Runner(lambda indices: problem.unfused(module, indices))
 
 
 def _cuequivariance(variant: Variant, problem: Problem, device: torch.device) -> Runner:

@@ -2,14 +2,40 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Literal, NamedTuple
 
-Kind = Literal["uvu", "uvw", "full", "linear", "harmonics", "contraction"]
+Kind = Literal["uvu", "uvw", "full", "linear", "harmonics", "contraction", "instructions", "custom"]
+Instruction = tuple[int, int, int, str, bool]
 ROWS = 50_000
 EDGES = 235_984
 DRIFT_ATOMS = 64
+
+
+class Custom(NamedTuple):
+    """A product by its subscripts. The last operand is the output."""
+
+    subscripts: str
+    segments: tuple[tuple[tuple[int, ...], ...], ...]
+    """The shapes in each operand."""
+    paths: tuple[tuple[int, ...], ...]
+
+    @property
+    def modes(self) -> list[str]:
+        """Of each operand, then of the coefficients."""
+        return self.subscripts.replace("+", ",").split(",")
+
+    @property
+    def sizes(self) -> list[int]:
+        return [sum(map(math.prod, shapes)) for shapes in self.segments]
+
+    def shapes(self, path: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return [shapes[number] for shapes, number in zip(self.segments, path, strict=True)]
+
+    def extents(self, path: tuple[int, ...]) -> dict[str, int]:
+        return dict(zip("".join(self.modes[:-1]), sum(self.shapes(path), ()), strict=True))
 
 
 @dataclass(frozen=True)
@@ -33,6 +59,10 @@ class Case:
     """Of a contraction."""
     rival: str = ""
     """The library expected to be fastest. Only headline cases have one, and they run first."""
+    instructions: tuple[Instruction, ...] = ()
+    """e3nn's, where the kind does not imply them."""
+    custom: Custom | None = None
+    """In place of irreps. `shared` applies to its first operand."""
 
     @property
     def id(self) -> str:

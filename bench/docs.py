@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from bench import backends, graphs, models, plots, report
+from bench import backends, graphs, models, plots, report, sweep
 from bench.cases import CASES, Case
 from bench.results import Results
 
 ROOT = Path(__file__).parent.parent
-STUDIES = {study.NAME: study.section for study in (backends, graphs, models)}
+STUDIES = {study.NAME: study.section for study in (backends, graphs, models, sweep)}
 """Runs with these names have sections of their own."""
 
 

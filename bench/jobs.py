@@ -58,7 +58,7 @@ class Job:
         """Jobs that agree in this compile the same code, so they follow one another and do not run at once."""
         case, library = self.case, self.variant.library.name
         product = (case.kind, case.in1, case.in2, case.out, case.shared, case.on_graph, case.species, case.degree)
-        return (library, self.variant.method, self.dtype, self.is_start_up, product)
+        return (library, self.variant.method, self.dtype, self.is_start_up, product, case.custom)
 
     def record(self, point: Point, status: str, **figures: Any) -> Record:
         names = {"library": self.variant.library.name, "variant": self.variant.name, "column": self.variant.column}

@@ -124,8 +124,8 @@ class Measurement:
         return {"status": OK, "seconds": round(self.link.clock() - start, 2)}
 
     def time(self, point: Point) -> dict[str, Any]:
-        order, instance, library = ORDERS.index(point.measure), self.instance(point.batch), self.job.variant.library
-        if order not in self.warm and not library.compiles_each_size:
+        order, instance = ORDERS.index(point.measure), self.instance(point.batch)
+        if order not in self.warm and not self.job.variant.compiles_each_size:
             self.warm_up(point.batch, order)
             self.warm.add(order)
         top = max(ORDERS.index(other.measure) for other in self.job.points if other.batch == point.batch)
@@ -140,7 +140,7 @@ class Measurement:
         thorough = self.job.variant.library.name == OURS
         key = (instance, top_order, thorough)
         if key not in _references:
-            sums = thorough and instance.problem.inputs[-1].rows == "shared"
+            sums = thorough and instance.problem.has_shared_input
             wanted = 2 * instance.least_bytes(0) + (8 if sums else 1) * GB
             appetite = self.appetite
             _references[key] = self.with_memory(wanted, lambda: accuracy.reference(*key))

@@ -14,8 +14,12 @@ from e3nn import o3
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from bench.cases import Case, crystal
+from bench.cases import Case, Custom, crystal
 from bench.contraction import PlainContraction, contraction_of
+from bench.draw import count_weights
+from bench.einsum import PlainProduct
+from stp.descriptors.instructions import Coupling
+from stp.descriptors.irreps import Irreps
 
 Call = Callable[..., Tensor]
 
@@ -63,11 +67,11 @@ class Problem:
         pairs = [pair for pair in pairs if pair[2] in self.kept]
         if case.kind in ("uvu", "full"):
             pairs.sort(key=lambda pair: pair[2])
-            self.out = o3.Irreps([(self.in1[i].mul, ir) for i, _, ir in pairs])
+            self.out = o3.Irreps([(self.in1[i].mul * self.in2[j].mul, ir) for i, j, ir in pairs])
             self.paths = [(i, j, k) for k, (i, j, _) in enumerate(pairs)]
         else:
             self.paths = sorted((i, j, self.kept.index(ir)) for i, j, ir in pairs)
-        self.instructions = [(*path, case.kind, True) for path in self.paths]
+        self.instructions = list(case.instructions) or [(*path, case.kind, True) for path in self.paths]
 
         ends: Literal["nodes", "batch"] = "nodes" if case.on_graph else "batch"
         self.output = Operand("output", (self.out.dim,), ends, self.out)
@@ -86,9 +90,16 @@ class Problem:
             return self.case.species * len(contraction_of(self.case).basis) * self.in1[0].mul
         if self.case.kind == "linear":
             return sum(self.matrix_sizes) * (self.case.species or 1)
+        if self.case.kind == "instructions":
+            first, second, output = map(Irreps, (self.case.in1, self.case.in2, self.case.out))
+            return count_weights(Coupling(first, second, output, self.instructions))
         if self.case.kind == "uvw":
             return sum(self.in1[i].mul * self.in2[j].mul * self.out[k].mul for i, j, k in self.paths)
         return self.out.num_irreps if self.case.kind == "uvu" else 0
+
+    @property
+    def has_shared_input(self) -> bool:
+        return any(operand.rows == "shared" for operand in self.inputs)
 
     @property
     def matrix_sizes(self) -> list[int]:
@@ -154,8 +165,30 @@ class Problem:
             blocks = [(self.in1[i], self.in2[j], self.out[k]) for i, j, k in self.paths]
             product = sum(2 * a.mul * b.mul * c.mul * min(a.ir.dim, c.ir.dim) for a, b, c in blocks)
         else:
-            product = 2 * self.out.dim
+            product = 2 * max(self.out.dim, self.weights)
         return product + 2 * self.case.radial * self.weights
+
+
+class CustomProblem(Problem):
+    """It has no irreps, and so no layout. Plain einsum stands in for e3nn."""
+
+    def __init__(self, case: Case, custom: Custom) -> None:
+        super().__init__(case)
+        self.custom = custom
+        *inputs, output = custom.sizes
+        self.output = Operand("output", (output,), "batch")
+        self.inputs = [
+            Operand(f"input {n}", (size,), "shared" if case.shared and n == 0 else "batch")
+            for n, size in enumerate(inputs)
+        ]
+
+    def e3nn_module(self) -> torch.nn.Module:
+        return PlainProduct(self.custom)
+
+    def flops_per_row(self) -> int:
+        """Whatever the order of contraction, every element of the largest segment with rows is used."""
+        shapes = (self.custom.shapes(path)[self.case.shared :] for path in self.custom.paths)
+        return 2 * max(math.prod(shape) for segments in shapes for shape in segments)
 
 
 @dataclass(frozen=True)
@@ -207,7 +240,9 @@ class Instance:
         return (1, 3, 7)[order] * self.batch * self.problem.flops_per_row()
 
 
-problem_of = functools.cache(Problem)
+@functools.cache
+def problem_of(case: Case) -> Problem:
+    return CustomProblem(case, case.custom) if case.custom else Problem(case)
 
 
 def differentiate(call: Call, arguments: Sequence[Tensor], order: int) -> Sequence[Tensor]:

@@ -30,7 +30,7 @@ def figure(record: Record | None) -> str:
     return number(record["ms"]) + " ‡" * ("disturbed" in record) + f" **{record['status']}**" * (record["status"] != OK)
 
 
-def _verdict(row: Row, measure: str) -> str:
+def verdict(row: Row, measure: str) -> str:
     ratio = row.speed_up(measure)
     if ratio is None:
         return ""
@@ -47,7 +47,7 @@ def _times(listed: list[Row], measure: str) -> str:
         floor, ours = row.floor(measure), row.ours(measure)
         share = f"{floor / ours['ms']:.0%}" if floor and ours else ""
         figures = [figure(row.best(column, measure)) for column in columns]
-        body.append([row.label, _verdict(row, measure), *figures, number(floor) if floor else "", share])
+        body.append([row.label, verdict(row, measure), *figures, number(floor) if floor else "", share])
     return grid(["Case", "Speed-up", *columns, "Floor", "Of floor's speed"], body)
 
 
@@ -98,7 +98,7 @@ def _losses(listed: list[Row]) -> str:
     return grid(header, [line for _, line in sorted(body)]) if body else "No measured peer was faster in any case."
 
 
-def _absences(results: Results) -> str:
+def absences(results: Results) -> str:
     reasons = defaultdict(list)
     for record in results.records.values():
         if record["status"] not in (OK, NOT_RUN):
@@ -174,7 +174,7 @@ def markdown(results: Results, pictures: dict[str, str]) -> str:
     parts += [
         titled("### Time against batch size", "\n\n".join(picture(n) for n in pictures if n.startswith("batch"))),
         titled("### Roofline", picture("roofline")),
-        titled("### Failures and refusals", _absences(results)),
+        titled("### Failures and refusals", absences(results)),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 

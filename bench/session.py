@@ -126,9 +126,10 @@ def study(
         results = Results.load(path) if "redo" in options else Results(path)
         machine = survey(options.device, preload=[worker, "stp.runtime.convolution", "triton", *preload])
         results.resume(machine, command(parser, arguments))
+        options.gpu = machine["device"] != "cpu"
+        jobs = remaining(plan(options), results, vars(options).get("redo", []))
     except (ValueError, OSError) as error:
         parser.error(str(error))
-    jobs = remaining(plan(options), results, vars(options).get("redo", []))
     finished = run(worker, options, jobs, results, machine, end)
     page = section(results, options.out, "")
     results.path.with_suffix(".md").write_text(page, encoding="utf-8")

@@ -44,9 +44,12 @@ LIBRARIES = {
         ),
         Library("luna", "Luna", "LunaEquivariance", "LunaEquivariance", needs_gpu=True, slow_to_compile=True),
         Library("sphericart", "sphericart", "sphericart.torch", "sphericart-torch"),
+        Library("einsum", "einsum", "torch", "torch"),
     )
 }
 COMPILED, REPLAYED = "compiled", "replayed"
+DESCRIPTOR = "descriptor"
+"""In a method of ours, the call goes through `stp.compile` and not through a module."""
 AUTO, MATMUL = "auto", "matmul"
 KERNELS = ("lane", "tile", AUTO)
 """The back ends that have something to compile."""
@@ -68,8 +71,22 @@ class Variant:
         return f"{self.library.title} {self.layout}" if by_layout else self.library.title
 
     @property
+    def compiles_each_size(self) -> bool:
+        return self.library.compiles_each_size or COMPILED in self.method.split()
+
+    @property
     def name(self) -> str:
         return " ".join(filter(None, (self.library.name, self.layout, self.method)))
+
+
+def usable_peers(asked: list[str] | None, gpu: bool) -> list[str]:
+    """By default, all on a GPU; on a CPU, those that run and start quickly."""
+    usable = [name for name in PEERS if gpu or not LIBRARIES[name].needs_gpu]
+    if asked is None:
+        return [name for name in usable if gpu or not LIBRARIES[name].slow_to_compile]
+    if unusable := set(asked) - set(usable):
+        raise ValueError(f"{' and '.join(sorted(unusable))} cannot run on a CPU")
+    return [name for name in usable if name in asked]
 
 
 def variants(library: Library, case: Case, gpu: bool) -> list[Variant]:
@@ -77,6 +94,12 @@ def variants(library: Library, case: Case, gpu: bool) -> list[Variant]:
     layouts = LAYOUTS[:1] if case.kind == "harmonics" else LAYOUTS
     if library.name == OURS:
         return [Variant(library, layout) for layout in layouts]
+    if case.custom or library.name == "einsum":
+        return [Variant(library)] if case.custom and library.name == "einsum" else []
+    if case.instructions and library.name in ("cuequivariance", "openequivariance"):
+        forms = {(mode, weighted) for *_, mode, weighted in case.instructions}
+        takes = library.name == "openequivariance" and forms in ({("uvu", True)}, {("uvw", True)})
+        return [Variant(library)] if takes else []
     if case.kind == "contraction" and library.name != "cuequivariance":
         return []
     if library.name == "cuequivariance":
