@@ -66,12 +66,12 @@ class MatmulPlan:
 def plan_matmul(program: Program, device: Device, itemsize: int) -> MatmulPlan:
     """Plan a normalised program."""
     program = spelled_out(program) if any(buffer.features for buffer in program.inputs) else program
-    builder = Builder(program)
+    builder = Builder(program, device.runs_triton)
     for number, buffer in enumerate(program.inputs):
         if buffer.features:
             emit_features(number, builder)
     dense, polynomials = partition(program.terms)
-    emit_products(order_products(dense, builder), builder, strided_stacks=device.runs_triton)
+    emit_products(order_products(dense, builder), builder)
     for terms in polynomials:
         emit_polynomials(terms, builder)
     setup, steps = tuple(builder.setup), tuple(builder.finish())

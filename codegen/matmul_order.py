@@ -19,8 +19,10 @@ ROW = -1  # the label of the axis that runs over the block's rows
 # Nanoseconds on one Zen 5 core in float32, from timing torch's mul, mm and bmm on 64 rows. Only the ratios matter.
 ELEMENT = 0.1  # to read or write an element, along a long axis
 SHORT_ELEMENT = 0.5  # the same, where no axis fills a vector register
+INTERLEAVED_ELEMENT = 1.5  # to write a product with short axes innermost, and for BLAS to sum over those
 MULTIPLY_ADD = 0.02  # in a matrix product
 MATRIX = 60.0  # to start on one matrix of a batch; tiny ones instead take about 1 for each multiply-add
+VECTOR = 16  # the elements of a vector register
 TYPICAL_ROWS = 256  # work that does not depend on the row is spread over this many
 
 MAX_SPAN = 64  # the longest run of channel-free segments that is read as one
@@ -86,12 +88,20 @@ class Product:
         if not self.is_matmul:
             return (
                 per_row(extents)
-                * (ELEMENT if max(extents, default=1) >= 16 else SHORT_ELEMENT)
+                * (ELEMENT if max(extents, default=1) >= VECTOR else SHORT_ELEMENT)
                 * (2 + bool(self.summed))
             )
         work, traffic = per_row(extents), sum(per_row(n.shape) for n in (self, self.left.node, self.right.node))
         starts = min(work, MATRIX * per_row([self.extents[label] for label in self.stacked]))
         return MULTIPLY_ADD * work + ELEMENT * traffic + starts
+
+    @cached_property
+    def interleaved(self) -> float:
+        """For each row, the elements of elementwise products that a matrix product sums along short axes."""
+        if not self.is_matmul or not all(0 < self.extents[label] < VECTOR for label in self.summed):
+            return 0
+        nodes = self.left.node, self.right.node
+        return sum(per_row(node.shape) for node in nodes if isinstance(node, Product) and not node.is_matmul)
 
 
 Node = Leaf | Product
@@ -267,8 +277,9 @@ class _Graph:
     def _price(self, node: Node, last: bool) -> float:
         if isinstance(node, Leaf) or node in self.chosen:
             return 0.0
+        cost = node.cost + (0 if self.builder.on_gpu else INTERLEAVED_ELEMENT * node.interleaved)
         # A batch of small matrices cannot be written straight into an output.
-        return node.cost / (len(self.sharers.get(node, ())) or 1) + (
+        return cost / (len(self.sharers.get(node, ())) or 1) + (
             2 * ELEMENT * volume(node.shape) if last and node.is_matmul and ROW in node.stacked else 0
         )
 

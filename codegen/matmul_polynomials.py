@@ -25,6 +25,10 @@ PADDING = 4  # the runtime may widen the table by one part in this many
 
 def emit_polynomials(terms: Sequence[Term], builder: Builder, into: View | None = None) -> None:
     """The terms have one coefficient each, and the same modes. `into` takes their sums in place of the outputs."""
+    if not into and (copies := _as_scaled_copies(terms, builder)):
+        for step in copies:
+            builder.emit("multiply", *step)
+        return
     extents = terms[0].extents
     factors = sorted({factor for term in terms for factor in term.factors})
     outputs = sorted({term.output for term in terms}, key=lambda a: (a.buffer, _present(a), a))
@@ -41,7 +45,7 @@ def emit_polynomials(terms: Sequence[Term], builder: Builder, into: View | None 
 
     rounds, height = [], len(slots)
     for products in _rounds(monomials):
-        rounds.append(builder.constant(np.array([[slots[half] for half in _halves(m)] for m in products]).T))
+        rounds.append(builder.constant(np.array([[slots[half] for half in _halves(m)] for m in products]).T.ravel()))
         slots.update({monomial: n for n, monomial in enumerate(products, len(slots))})
         height = max(height, len(slots) + len(products))  # a round's second factors lie after its products
 
@@ -65,6 +69,27 @@ def emit_polynomials(terms: Sequence[Term], builder: Builder, into: View | None 
     for (buffer, _), group in itertools.groupby(outputs, lambda access: (access.buffer, _present(access))):
         stored = list(group)
         _store(builder.outputs[buffer], stored, values.narrow(1, result[stored[0]], len(stored)), builder)
+
+
+def _as_scaled_copies(terms: Sequence[Term], builder: Builder) -> list[tuple[View, View, View]]:
+    """Targets, sources and scales, if the terms are constants and single factors that all lie evenly spaced."""
+    if any(len(term.factors) > 1 for term in terms):
+        return []
+    groups = defaultdict(list)
+    for term in sorted(terms, key=lambda term: term.output):
+        groups[tuple(access.buffer for access in term.accesses)].append(term)
+    found, extents = [], terms[0].extents
+    for (output, *read), group in groups.items():
+        shape, axes = (ROWS, len(group), *extents), range(2 + len(extents))
+        storages = builder.outputs[output], *(builder.inputs[number] for number in read)
+        sides = zip(storages, zip(*(term.accesses for term in group), strict=True), strict=True)
+        views = [view for storage, side in sides if (view := strided(storage, _positions(side, extents)))]
+        if [view.shape for view in views] != [shape] * len(storages) or views[0].overlaps:
+            return []
+        scales = builder.constant(np.array([term.coefficients[0][1] for term in group], float))
+        source = views[1] if read else builder.one.broadcast((), axes, shape)
+        found.append((views[0], source, scales.broadcast([1], axes, shape)))
+    return found
 
 
 def _present(access: Access) -> tuple[bool, ...]:

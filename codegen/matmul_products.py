@@ -21,6 +21,7 @@ STACK, FREE, SUMMED = range(3)  # the axes of an operand as a stack of matrices
 Axes = tuple[tuple[int, ...], ...]
 
 SMALL = 256  # moving this many elements of each of 64 rows takes about as long as one torch call
+SMALL_GATHER = 24  # a CPU gathers about four times slower than it copies, so only such short pieces gain
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,7 @@ class Pair:
         return Pair(self.right, self.left, (self.axes[0], self.axes[2], self.axes[1]))
 
 
-def emit_products(writes: Sequence[Write], builder: Builder, strided_stacks: bool) -> None:
-    """`strided_stacks` says whether the device writes a stack of small matrices quickly when it has gaps."""
+def emit_products(writes: Sequence[Write], builder: Builder) -> None:
     sums: dict[Hashable, list[tuple[Write, Pair]]] = defaultdict(list)
     for write in writes:
         node = write.value.node
@@ -82,7 +82,7 @@ def emit_products(writes: Sequence[Write], builder: Builder, strided_stacks: boo
     single = [write for write in writes if id(write) not in taken]
 
     roots = [piece.node for members in joined for _, pair in members for piece in (pair.left, pair.right)]
-    emitter = _Emitter(builder, _siblings(roots + [write.value.node for write in single]), strided_stacks)
+    emitter = _Emitter(builder, _siblings(roots + [write.value.node for write in single]))
     for members in joined:
         emitter.write_sum(members[0][0], [pair for _, pair in members])
     for write in single:
@@ -130,8 +130,8 @@ def _as_matrices(view: View | None) -> View | None:
 class _Emitter:
     """Computes each node when it is first needed, so that an elementwise product can land where its user wants it."""
 
-    def __init__(self, builder: Builder, siblings: dict[Node, dict[Node, Pair]], strided_stacks: bool) -> None:
-        self.builder, self.siblings, self.strided_stacks = builder, siblings, strided_stacks
+    def __init__(self, builder: Builder, siblings: dict[Node, dict[Node, Pair]]) -> None:
+        self.builder, self.siblings = builder, siblings
         self.placed: dict[Node, View] = {}
 
     def write(self, write: Write) -> None:
@@ -151,7 +151,8 @@ class _Emitter:
         left = self._concatenate([pair.left for pair in pairs], SUMMED)
         right = self._concatenate([pair.right for pair in pairs], SUMMED)
         direct = _as_matrices(target.merge(axes))
-        if direct and (self.strided_stacks or direct.shape[STACK] > 0):
+        # Only a GPU writes a stack of small matrices quickly when it has gaps.
+        if direct and (self.builder.on_gpu or direct.shape[STACK] > 0):
             self._matmul(direct, left, right, write.scale)
         else:
             self._store(target, self._new_matmul(left, right, write.scale).split(axes, target.shape))
@@ -256,12 +257,12 @@ class _Emitter:
                 return found
 
         result = self.builder.scratch(shape, _memory_order(pieces[0], views[0], shape))
-        start = 0
+        start, small = 0, SMALL if self.builder.on_gpu else SMALL_GATHER
         for storage, members in itertools.groupby(zip(pieces, views, strict=True), lambda m: m[1] and m[1].storage):
             run = list(members)
             extent = sum(piece.shape[axis] for piece, _ in run)
             part = result.narrow(axis, start, extent)
-            if storage and len(run) > 1 and per_row(part.shape) <= SMALL * len(run):
+            if storage and len(run) > 1 and per_row(part.shape) <= small * len(run):
                 table = np.concatenate([_table(piece, view) for piece, view in run if view], 1 + axis)
                 rows = ROWS if part.batched else 1
                 self.builder.gather(part.split(_with_rows(shape), (rows, *table.shape[1:])), storage, table)

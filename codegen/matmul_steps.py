@@ -142,8 +142,8 @@ class Step:
 class Builder:
     """Collects a plan's steps, and knows which parts of the outputs have been written."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, on_gpu: bool) -> None:
+        self.program, self.on_gpu = program, on_gpu
         self.constants: list[NDArray] = []
         self.setup: list[Step] = []  # steps that are the same for every block
         self.steps: list[Step] = []

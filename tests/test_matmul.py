@@ -10,7 +10,8 @@ from stp.codegen.device import DEVICES, MIB
 from stp.codegen.matmul import plan_matmul
 from stp.codegen.matmul_steps import volume
 from stp.derivatives import vjp
-from stp.descriptors.harmonics import spherical_harmonics
+from stp.descriptors.harmonic_recurrence import HarmonicRecurrence
+from stp.descriptors.harmonics import harmonic_irreps, spherical_harmonics
 from stp.descriptors.linear_maps import linear
 from stp.descriptors.products import (
     channelwise_tensor_product,
@@ -277,3 +278,44 @@ def test_flattened_paths_are_planned_like_the_original():
     assert len(flat.program.terms) > 5 * len(program.terms)
     assert flat.launches <= 1.2 * whole.launches
     assert flat.flops <= 1.2 * whole.flops
+
+
+def normalized_harmonics(degrees):
+    return normalize(HarmonicRecurrence(*harmonic_irreps(degrees, None), True, "norm", "mul_ir").program())
+
+
+@pytest.mark.parametrize("degrees", [[0], [1], [0, 1, 2, 3], [3, 0, 1], [2, 6], [*range(7)]])
+def test_features_that_are_left_out_are_never_read(degrees, device):
+    program = normalized_harmonics(degrees)
+    assert check(program, device) > 1
+    assert check(gradient(program), device) > 1 or degrees == [0]
+
+
+def test_norms_and_scaled_copies_need_no_table():
+    assert "polynomials" not in operations(plan_matmul(normalized_harmonics([0, 1]), CPU, 4))
+    assert operations(plan_matmul(normalized_harmonics([0, 1, 2, 3]), CPU, 4))["polynomials"] == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_norm_vanishes_only_when_its_square_is_not_a_normal_number(dtype, device):
+    smallest = torch.finfo(dtype).tiny ** 0.5
+    vectors = np.outer([0, smallest / 2, smallest, 1, np.nan], [1, 0, 0])
+    (found,) = run(plan_matmul(normalized_harmonics([1]), CPU, 8), [vectors], Sizes(5), [], device, dtype)
+    np.testing.assert_allclose(found[:, 0], [0, 0, 1, 1, np.nan], rtol=1e-6)
+
+
+def test_a_cpu_couples_before_it_meets_the_channels():
+    """An outer product of channels and harmonics would be written, and summed, along axes of length 3 or 4."""
+    program = program_of(full_tensor_product("32x0e+32x0o+32x1e+32x1o", "0e+1o", ["0e", "0o", "1e", "1o"]))
+    steps = plan_matmul(program, CPU, 4).steps
+    assert {step.target.storage.kind for step in steps if step.operation == "multiply"} == {"output"}
+
+
+@pytest.mark.parametrize("first", [BATCHED, SHARED])
+def test_outputs_can_enter_autograd(first, device):
+    program = gradient(program_of(linear(SMALL, SMALL), first))
+    inputs, sizes, _ = random_call(program, 0, batch=5)
+    runner = MatmulRunner(plan_matmul(program, CPU, 8), device, torch.float64)
+    for output in runner([torch.tensor(x, device=device) for x in inputs], [], sizes):
+        (found,) = torch.autograd.grad(output.requires_grad_().square().sum(), output)
+        assert found.any() and torch.equal(found, 2 * output)
