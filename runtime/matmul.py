@@ -12,11 +12,11 @@ from torch import Tensor
 from stp.codegen.matmul import MatmulPlan
 from stp.codegen.matmul_polynomials import PADDING
 from stp.codegen.matmul_steps import Step, Storage, View
-from stp.ir import Batched, Shared, Sizes
+from stp.ir import Batched, Buffer, Indexed, Shared, Sizes
 from stp.runtime.tracing import lasting_tensor
 
-# Shared outputs are set aside after this many blocks, so that no running float32 sum gets long.
-BLOCKS_PER_SUM = 128
+# Outputs that sum over rows are set aside after this many blocks or more, so that no running float32 sum gets long.
+BLOCKS_PER_SUM = 32
 
 
 class MatmulRunner:
@@ -85,10 +85,12 @@ class MatmulRunner:
                 bases.append((tensor, int(tensor.storage_offset())))
 
         tensors = list(self.fixed)
-        shared = [
-            out for out, buffer in zip(outputs, plan.program.outputs, strict=True) if isinstance(buffer.rows, Shared)
+        period = max(BLOCKS_PER_SUM, math.isqrt(blocks))
+        totals = [
+            (torch.zeros_like(output), output)
+            for output, buffer in zip(outputs, plan.program.outputs, strict=True)
+            if blocks > period and _is_set_aside(buffer, output, scratch)
         ]
-        totals = [torch.zeros_like(output) for output in shared] if blocks > BLOCKS_PER_SUM else []
         for count, first in enumerate(range(0, batch, block), 1):
             rows = min(block, batch - first)
             if first == 0 or rows < block:
@@ -96,12 +98,17 @@ class MatmulRunner:
             _bind(tensors, self.moving, bases, first, rows)
             for function, slots in self.steps if first else self.setup + self.steps:
                 function(*[tensors[slot] for slot in slots])
-            if count % BLOCKS_PER_SUM == 0:
-                for total, output in zip(totals, shared, strict=False):
+            if count % period == 0:
+                for total, output in totals:
                     total.add_(output)
                     output.zero_()
-        for total, output in zip(totals, shared, strict=False):
+        for total, output in totals:
             output.add_(total)
+
+
+def _is_set_aside(buffer: Buffer, output: Tensor, scratch: Tensor) -> bool:
+    """An indexed output is, if a second one costs little: all rows may go to one species of a small table."""
+    return isinstance(buffer.rows, Shared) or (isinstance(buffer.rows, Indexed) and output.numel() <= scratch.numel())
 
 
 def _bind(

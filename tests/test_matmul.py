@@ -319,3 +319,12 @@ def test_outputs_can_enter_autograd(first, device):
     for output in runner([torch.tensor(x, device=device) for x in inputs], [], sizes):
         (found,) = torch.autograd.grad(output.requires_grad_().square().sum(), output)
         assert found.any() and torch.equal(found, 2 * output)
+
+
+def test_float32_gradient_of_one_species_over_many_rows(device):
+    program = vjp(program_of(linear("8x1o", "8x1o", layout="ir_mul"), Indexed(0)), [0], [0])
+    inputs, sizes, indices = random_call(program, 0, batch=20_000)
+    inputs, indices = [np.abs(x) for x in inputs], [np.zeros_like(index) for index in indices]
+    (found,) = run(replace(plan_matmul(program, CPU, 4), block=16), inputs, sizes, indices, device, torch.float32)
+    (expected,) = interpret(program, inputs, sizes, indices)
+    assert np.linalg.norm(found - expected) < 4e-7 * np.linalg.norm(expected)
