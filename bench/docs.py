@@ -9,7 +9,7 @@ from bench.cases import CASES, Case
 from bench.results import Results
 
 ROOT = Path(__file__).parent.parent
-STUDIES = {study.NAME: study.section for study in (backends, graphs, models, sweep)}
+STUDIES = {study.NAME: study.section for study in (backends, graphs, models, sweep)} | {"cpu": report.cpu_section}
 """Runs with these names have sections of their own."""
 
 

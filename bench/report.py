@@ -179,6 +179,24 @@ def markdown(results: Results, pictures: dict[str, str]) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
+def cpu_section(results: Results, *_: object) -> str:
+    """A run on a CPU as its means and its losses, without the table of each case or a plot."""
+    compared = by_family([row for row in rows(results) if any(map(row.speed_up, ORDERS))])
+    everything = [row for listed in compared.values() for row in listed]
+    parts = [
+        "## On a CPU",
+        provenance(results),
+        tally(results),
+        "Geometric means of the speed-ups over the fastest peer, for our slower layout. Each batch size counts as a "
+        "case. A family that no peer offers is left out.",
+        _summary(compared | {"all": everything}),
+        "### Where stp is slower on a CPU",
+        _losses(everything),
+        absences(results),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
 def brief(results: Results, cases: set[str]) -> str:
     """For each order: our slower layout, the fastest peer, the speed-up, and the floor. ! is imprecise."""
     lines = [["ms", *(cell for measure in ORDERS for cell in (measure, "peer", "", "ratio", "floor"))]]
