@@ -147,7 +147,7 @@ def test_other_uses_after_a_plain_call(use, form, requires_grad):
 @pytest.mark.parametrize("form", FORMS)
 def test_torchscript_is_refused(form):
     compiled = warm(form)
-    with pytest.raises(RuntimeError, match=r"jit\.trace cannot record.*use torch\.export"):
+    with pytest.raises(RuntimeError, match=r"jit\.trace cannot record.*use stp\.export"):
         torch.jit.trace(lambda *tensors: compiled(*tensors, **FORMS[form]), inputs())
 
 
