@@ -254,7 +254,7 @@ class Irreps(tuple[Block, ...]):
     __rmul__ = __mul__  # type: ignore[assignment]
 
     def __repr__(self) -> str:
-        return "+".join(map(repr, self))
+        return "+".join([block.__repr__() for block in self])  # torch.compile's `repr` ignores a named tuple's own
 
 
 def common_group(**operands: Irreps) -> Group:

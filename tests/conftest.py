@@ -29,9 +29,24 @@ def pytest_configure():
     InterpreterBuilder.create_atomic_rmw = with_boolean_mask
 
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+collect_ignore = [] if HAS_TORCHSCRIPT else ["test_model_examples.py"]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """SevenNet and e3nn's scripted modules call `torch.jit.script`, which torch 2.16 lacks."""
+    try:
+        return (yield)
+    except AttributeError as error:
+        if error.obj is torch.jit and error.name == "script":
+            pytest.skip("this torch has no torch.jit.script")
+        raise
 
 
 @pytest.fixture

@@ -276,7 +276,7 @@ def test_the_search_for_obstacles_finds_them():
         lambda: x.nonzero(),
         lambda: torch.linalg.det(x),
         lambda: torch.tensor([1.0]),
-        lambda: x.clone().__setitem__(torch.arange(2), 1),
+        lambda: x.clone().__setitem__((torch.arange(2), torch.arange(2)), 1),
         lambda: far + x.to(far),
     ):
         with Obstacles() as obstacles:
