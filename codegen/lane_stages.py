@@ -16,6 +16,7 @@ from stp.codegen.runs import scattered
 from stp.ir import BATCHED, Access, Batched
 
 IN_FLIGHT = 48  # registers of loads that are issued together; 24 did as well on an H100
+HIGH_DEGREE = 4  # more factors than a weighted product of two inputs has
 LINE_BYTES = 128
 LONGEST_BUNDLE = 32
 LONGEST_ROW = 128  # written as one: 121 harmonics took 0.17 ms so, and 0.35 in parts of 32
@@ -73,7 +74,7 @@ def build_group(tiling: Tiling, planned: Sequence[Piece]) -> Group:
         ),
         steady=frozenset(t.output for t in whole.terms if all(tiling.held(Element(False, f)) for f in t.factors)),
         # Rounding errors grow with a sum's length, and at a high degree each row brings many addends.
-        subtotals=tiling.program.degree > 3,
+        subtotals=tiling.program.degree >= HIGH_DEGREE,
         terms=len(whole.terms),
         registers=tiling.registers(planned),
         instructions=tiling.instructions(planned),

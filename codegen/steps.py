@@ -12,6 +12,7 @@ from dataclasses import replace
 from stp.codegen.contractions import Contraction
 from stp.codegen.lane_groups import phases, schedule
 from stp.codegen.lane_kernel import LaneKernel
+from stp.codegen.lane_stages import HIGH_DEGREE
 from stp.codegen.lane_writes import Writers, separate
 from stp.codegen.matmul import plan_matmul
 from stp.codegen.plan import Step, Target
@@ -78,7 +79,8 @@ class Steps:
     def _owner(self, terms: Sequence[Term]) -> int | None:
         """The grouped index that spares the most traffic when its rows stay in registers."""
         # Polynomials of a high degree are bound by arithmetic, and need the registers more than fewer loads.
-        if all(self.rows(term.output) == BATCHED for term in terms) and any(len(term.factors) > 3 for term in terms):
+        high = any(len(term.factors) >= HIGH_DEGREE for term in terms)
+        if high and all(self.rows(term.output) == BATCHED for term in terms):
             return None
         columns: dict[int, int] = defaultdict(int)
         for buffer in _buffers_of(terms):

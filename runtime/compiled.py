@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stp.codegen.device import Device, named_device
 from stp.codegen.plan import Plan
-from stp.codegen.planner import BACKENDS, has_matrices, plan
+from stp.codegen.planner import BACKENDS, plan
 from stp.ir import BATCHED, SHARED, Sizes, encode_rows
 from stp.lower import Recurrence, lower
 from stp.passes import normalize
@@ -64,7 +64,7 @@ class Compiled(torch.nn.Module):
         self._meanings = ["the descriptor" if x.irreps is None else str(x.irreps) for x in polynomial.inputs]
         self.widths = [x.size for x in polynomial.inputs]
         self._outputs = len(polynomial.outputs)
-        self._multiplies = has_matrices(self._routine.program)
+        self._multiplies = self._routine.multiplies
         self._shortcut: Shortcut | None = None
         _LIVE.add(self)
 

@@ -33,7 +33,7 @@ class Routine:
     def __init__(self, program: Program, backend: str, text: str) -> None:
         self.program, self.backend, self.text = program, backend, text
         self._many_rows = many_rows(program) if backend == "auto" else 0
-        self._multiplies = has_matrices(program)
+        self.multiplies = has_matrices(program)
         self._derived: dict[Hashable, Routine] = {}
         self._executors: dict[Hashable, Executor] = {}
         self._last: tuple[object, Any] = None, None  # all that the latest call depended on, and what ran it
@@ -73,7 +73,7 @@ class Routine:
         if device.index is not None and device.index != current_device_index():
             with torch.accelerator.device_index(device.index):  # Triton launches on the current device
                 return self.execute(inputs, indices, counts)
-        key = device, dtype, counts, *map(Tensor.numel, indices), _deterministic(), self._multiplies and allows_tf32()
+        key = device, dtype, counts, *map(Tensor.numel, indices), _deterministic(), self.multiplies and allows_tf32()
         if (last := self._last)[0] != key:
             if dtype.itemsize < 4:
                 return [y.to(dtype) for y in self.execute([x.float() for x in inputs], indices, counts)]
@@ -109,7 +109,7 @@ class Routine:
     def _settings(self, indices: Sequence[Tensor], batch: int) -> tuple[frozenset[int], bool, bool, bool]:
         """The parts of a target that can change from one call to the next."""
         grouped = frozenset(number for number, index in enumerate(indices) if index.shape[0] != batch)
-        return grouped, _deterministic(), self._multiplies and allows_tf32(), batch < self._many_rows
+        return grouped, _deterministic(), self.multiplies and allows_tf32(), batch < self._many_rows
 
     def _derive(self, key: Hashable, derive: Callable[[], Program]) -> Routine:
         if (found := self._derived.get(key)) is None:
