@@ -12,19 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stp import limits
+from stp.checks import choose
 from stp.descriptor import SegmentedTensorProduct
 from stp.descriptors.irreps import Irreps
 from stp.operand import LAYOUTS, Operand, Shape
 from stp.polynomial import Descriptor, Operation, SegmentedPolynomial
 
 COMPONENT_MODES = "ijk"
-
-
-def choose(option: str, given: object, choices: Sequence[str]) -> str:
-    """The choice that `given` names, whatever its letter case and surrounding spaces."""
-    if isinstance(given, str) and (name := given.strip().lower()) in choices:
-        return name
-    raise ValueError(f"{option} must be one of {', '.join(map(repr, choices))}, got {given!r}")
 
 
 def choose_layouts(layout: str, **overrides: str | None) -> list[str]:

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from stp import checks, limits
-from stp.descriptors.assembly import Blocks, Path, assemble, choose, choose_layouts
+from stp.descriptors.assembly import Blocks, Path, assemble, choose_layouts
 from stp.descriptors.irreps import Irreps, IrrepsLike, common_group
 from stp.descriptors.symmetric import Array, Form, symmetric_basis, symmetrized
 from stp.operand import LAYOUTS
@@ -70,7 +70,7 @@ class Contraction:
                 f"a symmetric contraction needs one multiplicity in all blocks, but got '{source}' -> '{target}'"
             )
         common, layout_out = choose_layouts(layout, layout_in=None, layout_out=layout_out)
-        layout_in = common if layout_in is None else choose("layout_in", layout_in, (*LAYOUTS, STACKED))
+        layout_in = common if layout_in is None else checks.choose("layout_in", layout_in, (*LAYOUTS, STACKED))
         return Contraction(source, target, _degrees(degree), max(channels, default=0), layout_in, layout_out)
 
     @cached_property

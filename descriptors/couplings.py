@@ -93,7 +93,7 @@ def _outputs(x: Irrep, y: Irrep, keep: Callable[[Irrep], bool], weighted: bool) 
     return ((ir, n) for ir in map(Irrep, x.group.candidates(x, y)) if keep(ir) for n in range(count(x, y, ir)))
 
 
-def _filter(given: IrrepsLike | None, group: Group = O3) -> Callable[[Irrep], bool]:
+def _filter(given: IrrepsLike | None, group: Group) -> Callable[[Irrep], bool]:
     if given is None:
         return lambda ir: True
     if isinstance(given, list) and group is O3:  # where e3nn reads a pair of integers as (l, p)

@@ -186,11 +186,15 @@ def element_of_matrix(group: Group, matrix: ArrayLike) -> Element:
         raise ValueError(f"expected one orthogonal matrix of shape (3, 3), got {checks.brief(given.tolist())}")
     inverts = int(np.linalg.det(given) < 0)
     rotation = -given if inverts else given
-    x, y, z = rotation[:, 1]
-    alpha, beta = math.atan2(x, z), math.atan2(math.hypot(x, z), y)
+    alpha, beta = polar_angles(*rotation[:, 1])
     # Gamma comes from what is left, which stays right at the poles, where alpha is arbitrary.
     left = SO3.matrix((1, SO3), [(0, -beta), (1, -alpha)]) @ rotation
     return element_of_angles(group, alpha, beta, math.atan2(left[0, 2], left[0, 0]), inverts)
+
+
+def polar_angles(x: float, y: float, z: float) -> tuple[float, float]:
+    """The alpha and beta that turn the y axis towards this vector."""
+    return math.atan2(x, z), math.atan2(math.hypot(x, z), y)
 
 
 def _angle(given: Any) -> float:

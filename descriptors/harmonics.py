@@ -14,7 +14,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stp.descriptors.assembly import Blocks, Path, Piece, assemble, choose, choose_layouts
+from stp import checks
+from stp.descriptors.assembly import Blocks, Path, Piece, assemble, choose_layouts
 from stp.descriptors.coefficients import signed_root
 from stp.descriptors.groups import O3, SO3
 from stp.descriptors.irreps import Irrep, Irreps, IrrepsLike, common_group
@@ -40,7 +41,7 @@ def spherical_harmonics(
 
     On the unit sphere the squares of one degree add up to 1 ("norm"), 2 l + 1 ("component") or that over 4 pi.
     """
-    normalization = choose("normalization", normalization, NORMALIZATIONS)
+    normalization = checks.choose("normalization", normalization, NORMALIZATIONS)
     source, target = harmonic_irreps(irreps_out, irreps_in)
     layouts = choose_layouts(layout, layout_in=layout_in, layout_out=layout_out)
     x, output = map(Blocks.of_irreps, ("x", "output"), (source, target), layouts)

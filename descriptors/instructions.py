@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import reprlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from stp.descriptors.assembly import choose
+from stp import checks
 from stp.descriptors.irreps import Irrep, Irreps, common_group
 
 
@@ -88,8 +87,8 @@ def normalize_instructions(
 ) -> list[Instruction]:
     """Check the instructions, and scale each so that inputs of the given variances give outputs of theirs."""
     common_group(irreps_in1=coupling.irreps_in1, irreps_in2=coupling.irreps_in2, irreps_out=coupling.irreps_out)
-    per_irrep = choose("irrep_normalization", irrep_normalization or "component", ("component", "norm", "none"))
-    per_path = choose("path_normalization", path_normalization or "element", ("element", "path", "none"))
+    per_irrep = choose_irrep_normalization(irrep_normalization)
+    per_path = checks.choose("path_normalization", path_normalization or "element", ("element", "path", "none"))
     var1 = _variances("in1_var", in1_var, coupling.irreps_in1)
     var2 = _variances("in2_var", in2_var, coupling.irreps_in2)
     var_out = _variances("out_var", out_var, coupling.irreps_out)
@@ -100,15 +99,22 @@ def normalize_instructions(
         summed = math.prod(extents[mode] for mode in modes.weight if mode not in modes.output)
         return var1[ins.i_in1] * var2[ins.i_in2] * summed
 
-    def components(ins: Instruction) -> int:
-        pairs = coupling.irreps_in1[ins.i_in1].ir.dim * coupling.irreps_in2[ins.i_in2].ir.dim
-        return {"component": coupling.irreps_out[ins.i_out].ir.dim, "norm": pairs, "none": 1}[per_irrep]
-
     divisors = path_divisors([ins.i_out for ins in instructions], list(map(variance, instructions)), per_path)
     return [
-        ins.scaled(math.sqrt(components(ins) / divisor * var_out[ins.i_out] * ins.path_weight))
+        ins.scaled(
+            math.sqrt(irrep_weight(*coupling.irreps(ins), per_irrep) / divisor * var_out[ins.i_out] * ins.path_weight)
+        )
         for ins, divisor in zip(instructions, divisors, strict=True)
     ]
+
+
+def choose_irrep_normalization(given: str | None) -> str:
+    return checks.choose("irrep_normalization", given or "component", ("component", "norm", "none"))
+
+
+def irrep_weight(first: Irrep, second: Irrep, output: Irrep, normalization: str) -> int:
+    """The square of the factor that normalises a product of independent inputs, with coefficients of norm one."""
+    return {"component": output.dim, "norm": first.dim * second.dim, "none": 1}[normalization]
 
 
 def path_divisors(outputs: Sequence[int], variances: Sequence[float], normalization: str) -> list[float]:
@@ -134,12 +140,12 @@ def _checked(coupling: Coupling, number: int, given: Sequence[Any]) -> Instructi
     if not isinstance(given, tuple | list) or len(given) not in (5, 6, 7):
         raise ValueError(
             f"{where} must be (i_in1, i_in2, i_out, mode, has_weight[, path_weight[, solution]]), "
-            f"got {reprlib.repr(given)}"
+            f"got {checks.brief(given)}"
         )
     i_in1 = block_number(where, given[0], "irreps_in1", coupling.irreps_in1)
     i_in2 = block_number(where, given[1], "irreps_in2", coupling.irreps_in2)
     i_out = block_number(where, given[2], "irreps_out", coupling.irreps_out)
-    mode, has_weight = choose(f"the mode of {where}", given[3], tuple(CONNECTIONS)), bool(given[4])
+    mode, has_weight = checks.choose(f"the mode of {where}", given[3], tuple(CONNECTIONS)), bool(given[4])
     path_weight = _non_negative(f"the path weight of {where}", given[5] if len(given) > 5 else 1.0)
     solution = given[6] if len(given) > 6 else 0
 
@@ -149,7 +155,7 @@ def _checked(coupling: Coupling, number: int, given: Sequence[Any]) -> Instructi
     if not (solutions := output.ir.solutions(x.ir, y.ir)):
         raise ValueError(f"{where}: the product of {x.ir} and {y.ir} does not hold {output.ir}")
     if not isinstance(solution, Integral) or not 0 <= int(solution) < solutions:
-        raise ValueError(f"{where}: the solution must be from 0 to {solutions - 1}, got {reprlib.repr(solution)}")
+        raise ValueError(f"{where}: the solution must be from 0 to {solutions - 1}, got {checks.brief(solution)}")
     if (modes.y == "u" or "q" in modes.weight) and x.mul != y.mul:
         raise ValueError(f"{where}: the inputs need equal multiplicities")
     if not has_weight and mode in ("uvw", "u<vw"):

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 import re
-import reprlib
 from collections.abc import Iterable
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
@@ -50,7 +49,7 @@ class Irrep(tuple[int, Any]):
             case _:
                 pairs = " or (l, p) with l >= 0 and p = 1 or -1" if reader is O3 else ""
                 raise ValueError(
-                    f"expected an irrep of {reader} such as {reader.example!r}{pairs}, got {reprlib.repr(given)}"
+                    f"expected an irrep of {reader} such as {reader.example!r}{pairs}, got {checks.brief(given)}"
                 )
         ir = super().__new__(cls, label)
         if group is not None and ir.group != group:
@@ -79,10 +78,6 @@ class Irrep(tuple[int, Any]):
 
     def is_scalar(self) -> bool:
         return self.dim == 1 and is_invariant(np.ones((1, 1)), [self.group.generators(self)])
-
-    def couples(self, first: Irrep, second: Irrep) -> bool:
-        """Whether this irrep is in `first * second`."""
-        return self.solutions(first, second) > 0
 
     def solutions(self, first: Irrep, second: Irrep) -> int:
         """The number of independent products of `first` and `second` into this irrep. At most 1 for O(3) and SO(3)."""
@@ -147,7 +142,7 @@ class Irreps(tuple[Block, ...]):
         elif _is_irrep(irreps):
             irreps = (irreps,)
         elif not isinstance(irreps, Iterable):
-            raise TypeError(f"expected irreps such as '32x0e+8x1o', got {reprlib.repr(irreps)}")
+            raise TypeError(f"expected irreps such as '32x0e+8x1o', got {checks.brief(irreps)}")
         blocks = super().__new__(cls, (_block(given, group) for given in irreps))
         for _, ir in blocks:
             if ir.group != blocks.group:
@@ -210,11 +205,8 @@ class Irreps(tuple[Block, ...]):
 
     def transform(self, x: ArrayLike, element: Element, layout: str = "mul_ir") -> Array:
         """Rows [..., dim] under an element of the group: a product of steps (generator's number, angle or power)."""
-        rows, steps = checks.real_array(x, "x"), list(element)
-        if rows.shape[-1:] != (self.dim,):
-            raise ValueError(f"x has shape {rows.shape}, but {self} needs {self.dim} columns")
-        if (layout := _tidy(str(layout))) not in LAYOUTS:
-            raise ValueError(f"layout must be 'mul_ir' or 'ir_mul', got {layout!r}")
+        rows, steps = checks.rows(x, "x", self.dim, self), list(element)
+        layout = checks.choose("layout", layout, LAYOUTS)
         matrices = {ir: ir.group.matrix(ir, steps) for ir in {block.ir for block in self}}
         moved, batch = np.empty(rows.shape), rows.shape[:-1]
         for (mul, ir), columns in zip(self, self.slices(), strict=True):
@@ -275,7 +267,7 @@ def _against(given: Irrep | Irreps, expected: Group) -> str:
 
 def _reader(group: Group | None) -> Group:
     if group is not None and not isinstance(group, Group):
-        raise TypeError(f"group must be stp.O3, stp.SO3 or another stp.Group, got {reprlib.repr(group)}")
+        raise TypeError(f"group must be stp.O3, stp.SO3 or another stp.Group, got {checks.brief(group)}")
     return group or O3
 
 
@@ -292,7 +284,7 @@ def _block(given: Any, group: Group | None) -> Block:
         return Block(int(pair[0]), Irrep(pair[1], group=group))
     raise ValueError(
         f"expected each block of irreps of {reader} to be like '8x{reader.example}' or (8, '{reader.example}'), "
-        f"got {reprlib.repr(given)}{hint}"
+        f"got {checks.brief(given)}{hint}"
     )
 
 

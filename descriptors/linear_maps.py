@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-import reprlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
-from stp import limits
-from stp.descriptors.assembly import Blocks, Path, assemble, choose, choose_layouts
+from stp import checks, limits
+from stp.descriptors.assembly import Blocks, Path, assemble, choose_layouts
 from stp.descriptors.groups import O3
 from stp.descriptors.instructions import block_number, path_divisors
 from stp.descriptors.irreps import Irreps, IrrepsLike, common_group
@@ -78,7 +77,7 @@ def linear_instructions(
         instructions = [(i, k) for i, x in enumerate(source) for k, z in enumerate(target) if x.ir == z.ir]
     pairs = [_checked(source, target, number, given) for number, given in enumerate(instructions)]
     pairs = [(i, k) for i, k in pairs for _ in group.endomorphisms(source[i].ir)]
-    normalization = choose("path_normalization", path_normalization, ("element", "path"))
+    normalization = checks.choose("path_normalization", path_normalization, ("element", "path"))
     divisors = path_divisors([k for _, k in pairs], [source[i].mul * copies_in for i, _ in pairs], normalization)
     matrices = [
         LinearInstruction(i, k, (source[i].mul, target[k].mul), divisor**-0.5)
@@ -126,7 +125,7 @@ def describe_linear(
 def _checked(source: Irreps, target: Irreps, number: int, given: Sequence[int]) -> tuple[int, int]:
     where = f"instruction {number}"
     if not isinstance(given, tuple | list) or len(given) != 2:
-        raise ValueError(f"{where} must be (i_in, i_out), got {reprlib.repr(given)}")
+        raise ValueError(f"{where} must be (i_in, i_out), got {checks.brief(given)}")
     i, k = block_number(where, given[0], "irreps_in", source), block_number(where, given[1], "irreps_out", target)
     if source[i].ir != target[k].ir:
         raise ValueError(f"{where} must join blocks of one irrep, got {source[i]} and {target[k]}")

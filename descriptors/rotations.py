@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from stp import checks, limits
 from stp.descriptors.assembly import Blocks, Path, Piece, assemble, choose_layouts
-from stp.descriptors.groups import SO3
+from stp.descriptors.groups import SO3, polar_angles
 from stp.descriptors.irreps import Irreps, IrrepsLike
 from stp.descriptors.rearrangements import blockwise
 from stp.polynomial import Descriptor
@@ -65,8 +65,7 @@ def fixed_rotation(irreps: IrrepsLike, axis: ArrayLike, angle: float, **layouts:
     if vector.shape != (3,) or not 0 < math.hypot(*vector) < math.inf:
         raise ValueError(f"axis must be a finite vector of three numbers, not all zero, got {checks.brief(axis)}")
     # Turn the axis to y, rotate about y, and turn back.
-    x, y, z = map(float, vector)
-    alpha, beta = math.atan2(x, z), math.atan2(math.hypot(x, z), y)
+    alpha, beta = polar_angles(*vector)
     element = [(1, alpha), (0, beta), (1, angle), (0, -beta), (1, -alpha)]
     irreps = Irreps(irreps)
     return blockwise(irreps, (_snap(SO3.matrix((ir.l, SO3), element)) for _, ir in irreps), **layouts)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stp.descriptors import couplings
-from stp.descriptors.assembly import choose, choose_layouts
-from stp.descriptors.instructions import Coupling
+from stp.descriptors.assembly import choose_layouts
+from stp.descriptors.instructions import Coupling, choose_irrep_normalization, irrep_weight
 from stp.descriptors.irreps import Irrep, Irreps, IrrepsLike
 from stp.descriptors.products import tensor_product
 from stp.polynomial import Descriptor, SegmentedPolynomial, as_polynomial
@@ -51,7 +51,7 @@ def square_coupling(
     """The square as a product of two inputs. The path weights already normalise the irreps."""
     if irreps_out is not None and filter_ir_out is not None:
         raise ValueError("give irreps_out for a square with weights or filter_ir_out for one without, but not both")
-    normalization = choose("irrep_normalization", irrep_normalization or "component", ("component", "norm", "none"))
+    normalization = choose_irrep_normalization(irrep_normalization)
     source = Irreps(irreps_in).simplify()
     products = list(_products(source, normalization))
     if irreps_out is None:
@@ -88,7 +88,7 @@ def join_inputs(product: Descriptor) -> SegmentedPolynomial:
 def _products(irreps: Irreps, normalization: str) -> Iterator[_Product]:
     for (i, x), (j, y) in itertools.combinations_with_replacement(enumerate(irreps), 2):
         for ir in x.ir * y.ir:
-            independent = {"component": ir.dim, "norm": x.ir.dim * y.ir.dim, "none": 1}[normalization]
+            independent = irrep_weight(x.ir, y.ir, ir, normalization)
             if i != j:
                 yield _Product(i, j, x.mul * y.mul, ir, "uvuv", independent)
                 continue

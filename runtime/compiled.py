@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stp.checks import choose
 from stp.codegen.device import Device, named_device
 from stp.codegen.plan import Plan
 from stp.codegen.planner import BACKENDS, plan
@@ -48,9 +49,7 @@ class Compiled(torch.nn.Module):
 
     def __init__(self, descriptor: Descriptor | Recurrence, backend: str = "auto") -> None:
         super().__init__()
-        self.backend = backend.strip().lower() if isinstance(backend, str) else backend
-        if self.backend not in BACKENDS:
-            raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, but is {backend!r}")
+        self.backend = choose("backend", backend, BACKENDS)
         self._descriptor = copy.copy(descriptor)
         self._build()
 
@@ -61,7 +60,7 @@ class Compiled(torch.nn.Module):
         self._routine = Routine.of(normalize(lower(polynomial)), self.backend)
         self.text = self._routine.text
         self.names = [x.name or f"input {number}" for number, x in enumerate(polynomial.inputs)]
-        self._meanings = ["the descriptor" if x.irreps is None else str(x.irreps) for x in polynomial.inputs]
+        self._meanings = [x.meaning for x in polynomial.inputs]
         self.widths = [x.size for x in polynomial.inputs]
         self._outputs = len(polynomial.outputs)
         self._multiplies = self._routine.multiplies

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,13 @@ def position(value: object, count: int, what: str) -> int:
     return number % count
 
 
+def choose(what: str, given: object, choices: Sequence[str]) -> str:
+    """The choice that `given` names, whatever its letter case and surrounding spaces."""
+    if isinstance(given, str) and (name := given.strip().lower()) in choices:
+        return name
+    raise ValueError(f"{what} must be one of {', '.join(map(repr, choices))}, but is {brief(given)}")
+
+
 def sequence(values: object, what: str) -> tuple[Any, ...]:
     if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping | Set):
         raise TypeError(f"{what} must be a sequence, but is {brief(values)}")
@@ -56,4 +63,12 @@ def real_array(values: ArrayLike, what: str) -> NDArray[Any]:
         raise TypeError(f"{what} must be an array of real numbers, but is {brief(values)}") from error
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{what} must hold real numbers, but holds {array.dtype.name}")
+    return array
+
+
+def rows(values: ArrayLike, what: str, columns: int, meaning: object) -> NDArray[Any]:
+    """A real array of shape [..., columns]. `meaning` is what asks for that many."""
+    array = real_array(values, what)
+    if array.shape[-1:] != (columns,):
+        raise ValueError(f"{what} has shape {array.shape}, but {meaning} needs {columns} columns")
     return array

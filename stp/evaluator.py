@@ -44,11 +44,7 @@ def evaluate(descriptor: Descriptor, *inputs: ArrayLike) -> Any:
 
 def _checked(x: ArrayLike, operand: Operand, number: int) -> Array:
     name = f"input {number}" + (f" ({operand.name})" if operand.name else "")
-    array = checks.real_array(x, name)
-    if array.shape[-1:] != (operand.size,):
-        source = "the descriptor" if operand.irreps is None else operand.irreps
-        raise ValueError(f"{name} has shape {array.shape}, but {source} needs {operand.size} columns")
-    return array.astype(np.float64, copy=False)
+    return checks.rows(x, name, operand.size, operand.meaning).astype(np.float64, copy=False)
 
 
 def _as_rows(x: Array, batch: Shape) -> Array:

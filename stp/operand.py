@@ -47,8 +47,8 @@ class Operand:
             if not isinstance(self.name, str) or not self.name.isprintable():
                 raise ValueError(f"an operand's name must be one line of text, but is {checks.brief(self.name)}")
             limits.NAME.check(len(self.name))
-        if self.layout is not None and self.layout not in LAYOUTS:
-            raise ValueError(f"a layout must be 'mul_ir' or 'ir_mul', but is {checks.brief(self.layout)}")
+        if self.layout is not None:
+            vars(self)["layout"] = checks.choose("a layout", self.layout, LAYOUTS)
         if self.irreps is not None:
             from stp.descriptors.irreps import Irreps  # that package is built on this module
 
@@ -56,6 +56,11 @@ class Operand:
             if irreps.dim != self.size:
                 owner = self.name or "the operand"
                 raise ValueError(f"{owner} has {self.size} elements, but {irreps} needs {irreps.dim}")
+
+    @property
+    def meaning(self) -> str:
+        """What gives it its size, for messages."""
+        return "the descriptor" if self.irreps is None else str(self.irreps)
 
     @property
     def annotations(self) -> dict[str, str]:

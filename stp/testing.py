@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stp import checks
-from stp.descriptors.assembly import choose
 from stp.descriptors.groups import O3, SO3, Element
 from stp.descriptors.invariants import Array
 from stp.descriptors.irreps import Irreps, common_group
@@ -148,7 +147,9 @@ def _slots(side: str, given: Any, layout: str | None, inferred: Sequence[Slot], 
                 slots[number] = slots[number]._replace(irreps=None if irreps is None else Irreps(irreps))
     if not slots:
         raise ValueError(f"the subject does not say what its irreps are: give irreps_{side}")
-    return slots if layout is None else [slot._replace(layout=choose("layout", layout, LAYOUTS)) for slot in slots]
+    if layout is None:
+        return slots
+    return [slot._replace(layout=checks.choose("layout", layout, LAYOUTS)) for slot in slots]
 
 
 def _arguments(
@@ -165,8 +166,7 @@ def _arguments(
                 raise ValueError(f"input {number} has no irreps, so it needs a width in irreps_in or a value in inputs")
             value = rng.standard_normal((rows, slot.irreps.dim))
         if slot.irreps is not None:
-            value = subject.to_array(value)
-            _check_width(f"input {number}", value, slot.irreps)
+            value = checks.rows(subject.to_array(value), f"input {number}", slot.irreps.dim, slot.irreps)
         arguments.append(value)
     return arguments
 
@@ -176,17 +176,12 @@ def _checked(results: list[Array], slots: Sequence[Slot]) -> list[Array]:
         raise ValueError(f"the subject gave {len(results)} outputs, but the irreps describe {len(slots)}")
     for number, (result, slot) in enumerate(zip(results, slots, strict=True)):
         if slot.irreps is not None:
-            _check_width(f"output {number}", result, slot.irreps)
+            checks.rows(result, f"output {number}", slot.irreps.dim, slot.irreps)
         if not np.isfinite(result).all():
             raise AssertionError(f"output {number} is not finite, so its equivariance cannot be checked")
         if not result.any():
             raise AssertionError(f"output {number} is all zero, so its equivariance cannot be checked")
     return results
-
-
-def _check_width(name: str, array: Array, irreps: Irreps) -> None:
-    if array.shape[-1:] != (irreps.dim,):
-        raise ValueError(f"{name} has shape {array.shape}, but {irreps} needs {irreps.dim} columns")
 
 
 def _elements(irreps: Irreps, rng: np.random.Generator) -> Iterator[tuple[str, Element]]:

@@ -141,7 +141,7 @@ BAD_EDITS = {
     "too many coefficients": lambda d: d.add_path(0, None, None, None, c=np.broadcast_to(0.0, (10**4,) * 3)),
     "too many non-zero": lambda d: d.add_path(0, None, None, None, c=np.broadcast_to(1.0, (160,) * 3)),
     "has 12 elements, but 4x2e needs 20": lambda d: d.annotate(1, irreps="4x2e"),
-    "'mul_ir' or 'ir_mul', but is 'iu'": lambda d: d.annotate(1, layout="iu"),
+    "one of 'mul_ir', 'ir_mul', but is 'iu'": lambda d: d.annotate(1, layout="iu"),
     "one line of text": lambda d: d.annotate(1, name="x\nimport os"),
     "too many characters": lambda d: d.annotate(1, name="x" * 1000),
 }

@@ -216,7 +216,7 @@ VECTOR = Irreps("1", SO3)
         (lambda: Irreps([*VECTOR, "1o"]), "cannot be mixed"),
         (lambda: Irreps("1o") + VECTOR, "cannot be mixed"),
         (lambda: Irrep("1o") * VECTOR[0].ir, "cannot be mixed"),
-        (lambda: Irrep("1o").couples(*[VECTOR[0].ir] * 2), "cannot be mixed"),
+        (lambda: Irrep("1o").solutions(*[VECTOR[0].ir] * 2), "cannot be mixed"),
         (lambda: stp.Linear(VECTOR, "1o"), r"irreps_in is 1x1 of SO\(3\), but irreps_out is 1x1o of O\(3\)"),
         (lambda: stp.FullyConnectedTensorProduct(VECTOR, VECTOR, "1e"), "but irreps_out"),
         (lambda: stp.TensorProduct(VECTOR, "1o", VECTOR, []), "but irreps_in2"),
