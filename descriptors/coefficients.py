@@ -24,7 +24,7 @@ def check_degree(l: int) -> int:
     return int(l)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=4096, typed=True)
 def clebsch_gordan(l1: int, l2: int, l3: int) -> NDArray[np.float64]:
     """The invariant array of shape (2 l1 + 1, 2 l2 + 1, 2 l3 + 1) and norm one: e3nn 0.6's `wigner_3j`. Read-only.
 

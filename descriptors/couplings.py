@@ -84,7 +84,8 @@ def _check_size(first: Irreps, second: Irreps, paths: Callable[[Irrep, Irrep], I
 
 
 def _counted(irreps: Irreps) -> list[tuple[Irrep, int]]:
-    return list(Counter(ir for mul, ir in irreps if mul).items())
+    """Empty blocks count too, since they get instructions."""
+    return list(Counter(ir for _, ir in irreps).items())
 
 
 def _outputs(x: Irrep, y: Irrep, keep: Callable[[Irrep], bool], weighted: bool) -> Iterator[tuple[Irrep, int]]:

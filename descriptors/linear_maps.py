@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import NamedTuple
@@ -74,7 +74,7 @@ def linear_instructions(
     """
     group = common_group(irreps_in=source, irreps_out=target)
     if instructions is None:
-        instructions = [(i, k) for i, x in enumerate(source) for k, z in enumerate(target) if x.ir == z.ir]
+        instructions = _all_pairs(source, target)
     pairs = [_checked(source, target, number, given) for number, given in enumerate(instructions)]
     pairs = [(i, k) for i, k in pairs for _ in group.endomorphisms(source[i].ir)]
     normalization = checks.choose("path_normalization", path_normalization, ("element", "path"))
@@ -120,6 +120,14 @@ def describe_linear(
                 yield Path((bias.whole(block, {"w": w}), output.whole(g * len(target) + ins.i_out, {"w": w})), "", 1.0)
 
     return assemble([blocks for blocks in (weight, x, bias) if blocks is x or blocks.size], output, paths())
+
+
+def _all_pairs(source: Irreps, target: Irreps) -> list[tuple[int, int]]:
+    outputs = defaultdict(list)
+    for k, (_, ir) in enumerate(target):
+        outputs[ir].append(k)
+    limits.PATHS.check(sum(len(outputs[ir]) for _, ir in source))
+    return [(i, k) for i, (_, ir) in enumerate(source) for k in outputs[ir]]
 
 
 def _checked(source: Irreps, target: Irreps, number: int, given: Sequence[int]) -> tuple[int, int]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from stp import limits
 from stp.descriptors import couplings
 from stp.descriptors.assembly import choose_layouts
 from stp.descriptors.instructions import Coupling, choose_irrep_normalization, irrep_weight
@@ -53,6 +55,7 @@ def square_coupling(
         raise ValueError("give irreps_out for a square with weights or filter_ir_out for one without, but not both")
     normalization = choose_irrep_normalization(irrep_normalization)
     source = Irreps(irreps_in).simplify()
+    limits.PATHS.check(math.comb(len(source) + 1, 2))
     products = list(_products(source, normalization))
     if irreps_out is None:
         kept = {block.ir for block in couplings.full(source, source, filter_ir_out).irreps_out}
@@ -73,6 +76,8 @@ def square_coupling(
 
 def product_options(*, layout: str = "mul_ir", layout_in: str | None = None, **options: Any) -> dict[str, Any]:
     """A square's options as those of the product of `square_coupling`."""
+    if given := sorted(options.keys() & {"layout_in1", "layout_in2"}):
+        raise TypeError(f"a tensor square has one input, so it takes layout_in, but got {given[0]}")
     (own,) = choose_layouts(layout, layout_in=layout_in)
     return dict(irrep_normalization="none", layout=layout, layout_in1=own, layout_in2=own, **options)
 

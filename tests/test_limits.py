@@ -74,6 +74,9 @@ ENORMOUS = {
     "degrees": lambda: descriptors.fully_connected_tensor_product(*[stp.Irreps.spherical_harmonics(64, 1)] * 3),
     "blocks": lambda: descriptors.fully_connected_tensor_product(*["+".join(["0e+1e"] * 500)] * 3),
     "pairs": lambda: descriptors.channelwise_tensor_product(*["+".join(["0e+1e"] * 5000)] * 2),
+    "empty blocks": lambda: descriptors.fully_connected_tensor_product(*["+".join(["0x0e"] * 500)] * 3),
+    "matrices": lambda: descriptors.linear(*["+".join(["0e"] * 5000)] * 2),
+    "square": lambda: descriptors.tensor_square("+".join(["0e+1e"] * 5000), "0e"),
     "contraction": lambda: descriptors.symmetric_contraction(*[stp.Irreps.spherical_harmonics(8)] * 2, 4),
     "group": lambda: stp.Group.from_generators("G", discrete={"A": [np.eye(2000)]}),
 }

@@ -90,6 +90,9 @@ def test_bad_input():
         tensor_square("1o", irrep_normalization="integral")
     with pytest.raises(ValueError, match="layout_in must be"):
         tensor_square("1o", layout_in="rows")
+    for build in (tensor_square, stp.TensorSquare):
+        with pytest.raises(TypeError, match="takes layout_in, but got layout_in1"):
+            build("1o", layout_in1="ir_mul")
     with pytest.raises(ValueError, match="x has 4 columns, but 1x1o needs 3"):
         stp.TensorSquare("1o")(torch.ones(4))
     with pytest.raises(TypeError, match="not linear"):
