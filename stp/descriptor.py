@@ -150,6 +150,8 @@ class SegmentedTensorProduct(Serializable):
         twin._sizes, twin._paths = list(self._sizes), list(self._paths)
         return twin
 
+    __copy__ = copy
+
     def frozen(self) -> SegmentedTensorProduct:
         """An equal product that refuses edits."""
         if self._frozen:

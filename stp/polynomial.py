@@ -110,6 +110,9 @@ class SegmentedPolynomial(Serializable):
         linearized = self.jvp(_chosen(wanted, len(self.inputs), "wanted"))
         return linearized.transpose(range(len(self.inputs), len(linearized.inputs)), given)
 
+    def __copy__(self) -> SegmentedPolynomial:
+        return self  # nothing in it can change
+
     def __hash__(self) -> int:
         return hash((self.inputs, self.outputs, len(self.operations)))
 

@@ -1,5 +1,6 @@
 """Building products and polynomials, and refusing malformed ones."""
 
+import copy
 import dataclasses
 import doctest
 import random
@@ -218,6 +219,7 @@ def test_a_polynomial_is_immutable():
     with pytest.raises(dataclasses.FrozenInstanceError):
         polynomial.inputs = ()
     held.copy().add_segment(0, (1,))
+    copy.copy(held).add_segment(0, (1,))
     assert polynomial.operations == ((coupling(), (0, 1, 2), 0),)
 
 
