@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from stp.checks import choose
-from stp.codegen.device import Device, named_device
 from stp.codegen.plan import Plan
 from stp.codegen.planner import BACKENDS, plan
 from stp.ir import BATCHED, SHARED, Sizes, encode_rows
@@ -21,7 +20,7 @@ from stp.lower import Recurrence, lower
 from stp.passes import normalize
 from stp.polynomial import Descriptor, as_polynomial
 from stp.runtime import deploy  # noqa: F401  (it registers what AOTInductor makes of the ops)
-from stp.runtime.devices import TRITON_DEVICES, limits
+from stp.runtime.devices import TRITON_DEVICES, DeviceLike, find_device, limits
 from stp.runtime.indices import Index, RowIndex
 from stp.runtime.op import op, run
 from stp.runtime.routine import Routine
@@ -115,29 +114,28 @@ class Compiled(torch.nn.Module):
             outputs = [output.reshape(*leading, output.shape[1]) for output in outputs]
         return outputs[0] if self._outputs == 1 else tuple(outputs)
 
-    def explain(self, *inputs: Tensor, device: str | Device | None = None, **indexing: Any) -> str:
-        """The plan for this call and its reasons, on the inputs' device or on a named one such as "h100"."""
+    def explain(self, *inputs: Tensor, device: DeviceLike | None = None, **indexing: Any) -> str:
+        """The plan for this call and its reasons, on the inputs' device or on another, such as "cuda" or "h100"."""
         found, sizes = self._plan(inputs, device, **indexing)
         return found.explain(sizes)
 
-    def source(self, *inputs: Tensor, device: str | Device | None = None, **indexing: Any) -> str:
+    def source(self, *inputs: Tensor, device: DeviceLike | None = None, **indexing: Any) -> str:
         """The code that this call would run."""
         return self._plan(inputs, device, **indexing)[0].source()
 
     def _plan(
         self,
         inputs: Sequence[Tensor],
-        device: str | Device | None,
+        device: DeviceLike | None,
         gather: Mapping[int, Index] | None = None,
         scatter: Index | None = None,
         rows: int | None = None,
     ) -> tuple[Plan, Sizes]:
         call = self._call(inputs, gather, scatter, rows, group=True)
-        if not isinstance(device, Device):
-            device = limits(inputs[0].device, self.backend) if device is None else named_device(str(device))
+        found = limits(inputs[0].device, self.backend) if device is None else find_device(device, self.backend)
         routine = self._routine.with_rows(call.codes)
-        target = routine.target(device, call.inputs[0].dtype, call.indices, call.counts)
-        return plan(routine.program, target), Sizes(call.counts[0], tuple(call.counts[1:]))
+        target = routine.target(found, call.inputs[0].dtype, call.indices, call.counts[0])
+        return plan(routine.program, target), Sizes.of(call.counts)
 
     def _call(
         self,

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from stp.descriptors.contraction import STACKED, Contraction
 from stp.descriptors.irreps import IrrepsLike
 from stp.runtime.compiled import autocasting
-from stp.runtime.layer import Layer
-from stp.runtime.species import Species, aligned, check_table, count_species
+from stp.runtime.indices import Index
+from stp.runtime.layer import Arranged, Layer
+from stp.runtime.species import aligned, check_table, count_species
 
 
 class _ContractionLayer(Layer):
@@ -29,7 +30,7 @@ class _ContractionLayer(Layer):
         self.species, self.weight_numel = species, len(contraction.basis) * contraction.channels
         self._stacked_shape = (contraction.channels, contraction.components)
 
-    def forward(self, x: Tensor, species: Species, weight: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, species: Index, weight: Tensor | None = None) -> Tensor:
         """`species` picks a row of `weight`, by default the module's own, for each row of `x`."""
         operands, gather, leading = self._arranged(x, species, weight)
         output = self.compiled(*operands, gather=gather)
@@ -38,12 +39,7 @@ class _ContractionLayer(Layer):
     def operands(self, *arguments: Any, **named: Any) -> tuple[Tensor, ...]:
         return self._arranged(*arguments, **named)[0]
 
-    def _call(self, *arguments: Any, **named: Any) -> tuple[tuple[Tensor, ...], dict[int, Species]]:
-        return self._arranged(*arguments, **named)[:2]
-
-    def _arranged(
-        self, x: Tensor, species: Species, weight: Tensor | None = None
-    ) -> tuple[tuple[Tensor, ...], dict[int, Species], Sequence[int] | None]:
+    def _arranged(self, x: Tensor, species: Index, weight: Tensor | None = None) -> Arranged:  # type: ignore[override]
         if self.layout_in == STACKED and isinstance(x, Tensor):
             if x.shape[-2:] != self._stacked_shape:
                 raise ValueError(

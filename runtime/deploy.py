@@ -22,7 +22,7 @@ from stp.codegen.matmul import MatmulPlan
 from stp.codegen.plan import Kernel, Plan, Target
 from stp.codegen.planner import plan
 from stp.ir import Sizes
-from stp.runtime.devices import allows_tf32, limits
+from stp.runtime.devices import limits
 from stp.runtime.executor import Executor
 from stp.runtime.op import op
 from stp.runtime.routine import Routine
@@ -48,10 +48,8 @@ def expand_run(text: str, inputs: list[Tensor], indices: list[Tensor], counts: l
     routine, device, dtype = Routine.from_text(text), inputs[0].device, inputs[0].dtype
     if dtype.itemsize < 4:
         return [y.to(dtype) for y in expand_run(text, [x.float() for x in inputs], indices, counts)]
-    grouped = frozenset(number for number, index in enumerate(indices) if index.shape[0] != counts[0])
-    settings = grouped, torch.are_deterministic_algorithms_enabled(), allows_tf32()
-    found = _plan(routine, Target(limits(device, routine.backend), dtype.itemsize, routine.backend, *settings))
-    return Executor(found, device, dtype, runner=_runner)(inputs, indices, Sizes(counts[0], tuple(counts[1:])))
+    found = _plan(routine, routine.target(limits(device, routine.backend), dtype, indices, counts[0], any_batch=True))
+    return Executor(found, device, dtype, runner=_runner)(inputs, indices, Sizes.of(counts))
 
 
 @functools.lru_cache(maxsize=64)  # AOTInductor traces a graph more than once

@@ -9,10 +9,11 @@ from dataclasses import replace
 
 import torch
 
-from stp.codegen.device import DEVICES, Device
+from stp.codegen.device import DEVICES, Device, named_device
 from stp.runtime.binaries import own_files
 
 TRITON_DEVICES = ("cuda", "xpu")  # torch calls AMD's GPUs "cuda" too
+DeviceLike = str | torch.device | Device
 
 
 def interpreting() -> bool:
@@ -22,6 +23,22 @@ def interpreting() -> bool:
 def allows_tf32() -> bool:
     """Whether the user has asked torch for TF32 matrix products, by any of its settings."""
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def find_device(given: DeviceLike, backend: str) -> Device:
+    """The limits of a GPU that is present, by torch's name for it, or of a named device, which need not be."""
+    if isinstance(given, Device):
+        return given
+    kind, _, number = "".join(str(given).lower().split()).partition(":")
+    if kind not in TRITON_DEVICES:
+        return named_device(str(given))
+    gpus = torch.get_device_module(kind)
+    if (number or "0") not in map(str, range(count := gpus.device_count())):
+        raise ValueError(
+            f"there is no device {str(given)!r}: torch finds {count} of that kind. "
+            f"To plan for one without having it, name one of {', '.join(DEVICES)}"
+        )
+    return limits(torch.device(kind, int(number) if number else gpus.current_device()), backend)
 
 
 @functools.cache

@@ -40,14 +40,8 @@ def from_e3nn(module: nn.Module, **options: Any) -> Layer:
 
     The options are `backend` and the layouts. Raises ValueError if the two modules would give different results.
     """
-    describe = _recognise(module)
-    probe = _Probe(module)
-    # Building a module draws its initial weights, which must not move the caller's random sequence.
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        build = describe(module, probe)
-        probe.verify(build(backend="matmul"))
-        converted = _copy_state(module, build(**options).to(probe.device, probe.dtype))
-    return converted.train(module.training)
+    layer, probe = _convert(module, options, stand_in=False)
+    return _copy_state(module, layer.to(probe.device, probe.dtype)).train(module.training)
 
 
 def weightless(module: nn.Module, **options: Any) -> Layer:
@@ -55,14 +49,7 @@ def weightless(module: nn.Module, **options: Any) -> Layer:
 
     So the module's hooks play no part, and coefficients that it has rounded to float32 stay rounded.
     """
-    describe = _recognise(module)
-    probe = _Probe(module, stand_in=True)
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        build = describe(module, probe)
-        if describe is not _harmonics:
-            build = functools.partial(build, internal_weights=False)
-        probe.verify(build(backend="matmul"))
-        return build(**options)
+    return _convert(module, options, stand_in=True)[0]
 
 
 def agree(ours: Tensor, live: Tensor, dtype: torch.dtype) -> bool:
@@ -71,6 +58,17 @@ def agree(ours: Tensor, live: Tensor, dtype: torch.dtype) -> bool:
     tolerance = _FULL_FLOAT32 if full else max(_ROUNDING[dtype], _STALE_PRECISION)
     ours, live = ours.double(), live.double()
     return ours.shape == live.shape and bool((ours - live).norm() <= tolerance * live.norm())
+
+
+def _convert(module: nn.Module, options: dict[str, Any], stand_in: bool) -> tuple[Layer, _Probe]:
+    describe, probe = _recognise(module), _Probe(module, stand_in)
+    # Building a module draws its initial weights, which must not move the caller's random sequence.
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        build = describe(module, probe)
+        if stand_in and describe is not _harmonics:
+            build = functools.partial(build, internal_weights=False)
+        probe.verify(build(backend="matmul"))
+        return build(**options), probe
 
 
 def _recognise(module: nn.Module) -> Callable[[Any, _Probe], Builder]:
@@ -176,7 +174,7 @@ def _copy_state(module: nn.Module, layer: Layer) -> Layer:
 class _Probe:
     """Calls the live module in its own dtype and on its own device, and one of ours in float64 on the CPU."""
 
-    def __init__(self, module: nn.Module, stand_in: bool = False) -> None:
+    def __init__(self, module: nn.Module, stand_in: bool) -> None:
         self.module, self.stand_in = module, stand_in
         sample = getattr(module, "output_mask", torch.empty(0, dtype=torch.float64, device="cpu"))
         self.dtype, self.device, self.rounding = sample.dtype, sample.device, _ROUNDING[sample.dtype]

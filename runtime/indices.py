@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stp.runtime.tracing import plain_eager, refuse_torchscript
+from stp.runtime.tracing import never_compiled, plain_eager, refuse_torchscript
 
 MOST_ROWS = 2**31 - 2**16  # positions are 32-bit, and kernels look a few steps past the end
+_INTEGERS = (torch.int32, torch.int64)
 
 _library = torch.library.Library("stp", "FRAGMENT")
 _library.define(
@@ -24,6 +25,7 @@ _library.define(
 _prepare_op = torch.ops.stp.prepare_index.default
 
 
+@never_compiled
 def _prepare(index: Tensor, rows: int, group: bool, name: str) -> Tensor:
     if rows > MOST_ROWS:
         raise ValueError(f"{name} points into {rows:,} rows, but the limit is {MOST_ROWS:,}")
@@ -81,9 +83,14 @@ def _prepare_each(info: Any, axes: tuple[Any, ...], index: Tensor, *arguments: A
     return torch.stack([_prepare_op(row, *arguments) for row in index]), 0
 
 
-_library.impl("prepare_index", torch._disable_dynamo(_prepare), "CompositeExplicitAutograd")
+_library.impl("prepare_index", _prepare, "CompositeExplicitAutograd")
 torch.library.register_fake("stp::prepare_index", _prepare_fake, lib=_library)
 torch.library.register_vmap("stp::prepare_index", _prepare_each, lib=_library)
+
+
+def check_integers(name: str, index: Tensor) -> None:
+    if not isinstance(index, Tensor) or index.dtype not in _INTEGERS:
+        raise TypeError(f"{name} must be an int32 or int64 tensor, but is {getattr(index, 'dtype', type(index))}")
 
 
 class RowIndex(NamedTuple):
@@ -100,8 +107,7 @@ class RowIndex(NamedTuple):
             if rows is not None and rows != index.rows:
                 raise ValueError(f"{name} was prepared for {index.rows} rows, but there are {rows}")
             return index
-        if not isinstance(index, Tensor) or index.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{name} must be an int32 or int64 tensor, but is {getattr(index, 'dtype', type(index))}")
+        check_integers(name, index)
         if index.dim() != 1:
             raise ValueError(f"{name} must have one axis, but has shape {list(index.shape)}")
         rows = int(rows) if isinstance(rows, np.integer) else rows

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,11 @@ from torch import Tensor, nn
 from stp.descriptors.irreps import Irreps
 from stp.lower import Recurrence
 from stp.polynomial import Descriptor
-from stp.runtime.compiled import Compiled, Index
+from stp.runtime.compiled import Compiled
+from stp.runtime.indices import Index
+
+# The inputs of `compiled`, its `gather`, and the leading axes if they had to be joined into one.
+Arranged = tuple[tuple[Tensor, ...], dict[int, Index] | None, Sequence[int] | None]
 
 
 class Layer(nn.Module):
@@ -30,18 +34,18 @@ class Layer(nn.Module):
         """The inputs of `compiled` for a call of the module with these arguments."""
         raise NotImplementedError
 
-    def _call(self, *arguments: Any, **named: Any) -> tuple[tuple[Tensor, ...], dict[int, Index] | None]:
-        """The inputs of `compiled`, and its `gather`."""
-        return self.operands(*arguments, **named), None
+    def _arranged(self, *arguments: Any, **named: Any) -> Arranged:
+        """A layer that gathers overrides this, and finds its operands here."""
+        return self.operands(*arguments, **named), None, None
 
     def explain(self, *arguments: Any, device: Any = None, **named: Any) -> str:
         """The plan for a call with these arguments, and why it was chosen."""
-        operands, gather = self._call(*arguments, **named)
+        operands, gather, _ = self._arranged(*arguments, **named)
         return self.compiled.explain(*operands, device=device, gather=gather)
 
     def source(self, *arguments: Any, device: Any = None, **named: Any) -> str:
         """The code generated for a call with these arguments."""
-        operands, gather = self._call(*arguments, **named)
+        operands, gather, _ = self._arranged(*arguments, **named)
         return self.compiled.source(*operands, device=device, gather=gather)
 
     def __repr__(self) -> str:
@@ -119,11 +123,21 @@ class WeightedLayer(Layer):
             start += size
 
     def weight_view_for_instruction(self, instruction: int, weight: Tensor | None = None) -> Tensor:
-        wanted = range(len(self.instructions))[instruction]
+        if not -(count := len(self.instructions)) <= instruction < count:
+            raise IndexError(f"there is no instruction {instruction}: the module has {count}")
+        wanted = instruction % count
         for number, _, view in self.weight_views(weight, yield_instruction=True):
             if number == wanted:
                 return view
         raise ValueError(f"instruction {instruction} has no weights")
+
+
+def check_features(name: str, x: Tensor) -> None:
+    """For a layer that reshapes an input before `compiled` checks it."""
+    if not isinstance(x, Tensor) or x.dim() == 0:
+        raise TypeError(
+            f"{name} must be a tensor with at least one axis, but is {x.shape if isinstance(x, Tensor) else type(x)}"
+        )
 
 
 def shares(shared_weights: bool | None) -> bool:

@@ -12,9 +12,9 @@ from torch import Tensor
 from stp.descriptors.assembly import choose_layouts
 from stp.descriptors.irreps import Irreps, IrrepsLike
 from stp.descriptors.linear_maps import BIAS, count_copies, describe_linear, linear_instructions
-from stp.runtime.indices import RowIndex
-from stp.runtime.layer import WeightedLayer, shares
-from stp.runtime.species import Species, aligned, check_table, count_species
+from stp.runtime.indices import Index, RowIndex
+from stp.runtime.layer import Arranged, WeightedLayer, check_features, shares
+from stp.runtime.species import aligned, check_table, count_species
 
 
 class Linear(WeightedLayer):
@@ -72,7 +72,7 @@ class Linear(WeightedLayer):
         self._add_output_mask(target, (ins.i_out for ins in normalized if all(ins.path_shape)))
 
     def forward(
-        self, features: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, species: Species | None = None
+        self, features: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, species: Index | None = None
     ) -> Tensor:
         """The index `species` may also come second, in the place of `weight`."""
         operands, gather, leading = self._arranged(features, weight, bias, species)
@@ -84,13 +84,9 @@ class Linear(WeightedLayer):
     def operands(self, *arguments: Any, **named: Any) -> tuple[Tensor, ...]:
         return self._arranged(*arguments, **named)[0]
 
-    def _call(self, *arguments: Any, **named: Any) -> tuple[tuple[Tensor, ...], dict[int, Species] | None]:
-        return self._arranged(*arguments, **named)[:2]
-
-    def _arranged(
-        self, features: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, species: Species | None = None
-    ) -> tuple[tuple[Tensor, ...], dict[int, Species] | None, Sequence[int] | None]:
-        """The inputs of `compiled`, its `gather`, and the leading axes if they had to be joined into one."""
+    def _arranged(  # type: ignore[override]
+        self, features: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, species: Index | None = None
+    ) -> Arranged:
         if self.species is None:
             if species is not None:
                 raise ValueError("the call has a species index, but the layer was built without species")
@@ -136,6 +132,7 @@ def _flat(name: str, tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
     """Join the axes that `f_in` and `f_out` add to the last one."""
     if not axes:
         return tensor
-    if tuple(tensor.shape[-len(axes) - 1 : -1]) != axes:
+    if not isinstance(tensor, Tensor) or tuple(tensor.shape[-len(axes) - 1 : -1]) != axes:
+        check_features(name, tensor)
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but f_in and f_out need {axes} before its last axis")
     return tensor.flatten(-len(axes) - 1)

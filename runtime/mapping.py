@@ -26,7 +26,7 @@ def mapped_call(
 
     The slices of a mapped operand lie one after another. An input that is not mapped is gathered, and never copied.
     """
-    routine, sizes = Routine.from_text(text), Sizes(counts[0], tuple(counts[1:]))
+    routine, sizes = Routine.from_text(text), Sizes.of(counts)
     program, batch, device = routine.program, sizes.batch, inputs[0].device
     leading = [x if axis is None else x.movedim(axis, 0) for x, axis in zip(inputs + indices, axes, strict=True)]
     inputs, indices = leading[: len(inputs)], leading[len(inputs) :]

@@ -96,6 +96,7 @@ def _awaited(node: Any) -> bool:
         return True
 
 
+@never_compiled  # where torch.compile leaves a caller to Python, as under `func.grad`, it would go on to trace this
 def _autograd(keys: Any, text: str, inputs: list[Tensor], indices: list[Tensor], counts: list[int]) -> list[Tensor]:
     reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
     if reverse or not forward:  # as neither is in an ordinary backward pass
@@ -113,8 +114,9 @@ def _autograd(keys: Any, text: str, inputs: list[Tensor], indices: list[Tensor],
         return list(_apply((Routine.from_text(text), indices, counts, below), *inputs))
 
 
+@never_compiled
 def _real(text: str, inputs: list[Tensor], indices: list[Tensor], counts: list[int]) -> list[Tensor]:
-    routine, sizes = Routine.from_text(text), Sizes(counts[0], tuple(counts[1:]))
+    routine, sizes = Routine.from_text(text), Sizes.of(counts)
     # A traced graph calls this without the checks that were made while it was traced.
     for number, (x, buffer) in enumerate(zip(inputs, routine.program.inputs, strict=True)):
         if x.shape != shape(buffer, sizes) or x.dtype != inputs[0].dtype or x.device != inputs[0].device:
@@ -129,7 +131,7 @@ def _real(text: str, inputs: list[Tensor], indices: list[Tensor], counts: list[i
 
 
 def _fake(text: str, inputs: list[Tensor], indices: list[Tensor], counts: list[int]) -> list[Tensor]:
-    sizes = Sizes(counts[0], tuple(counts[1:]))
+    sizes = Sizes.of(counts)
     return [inputs[0].new_empty(shape(buffer, sizes)) for buffer in Routine.from_text(text).program.outputs]
 
 
@@ -153,9 +155,8 @@ def _batched(text: str, inputs: list[Tensor], indices: list[Tensor], counts: lis
     return _fake(text, inputs, indices, counts)  # the batch is empty
 
 
-# Where torch.compile leaves a caller to Python, as under `func.grad`, it would go on to trace these.
-_library.impl("run", torch._disable_dynamo(_real), "CompositeExplicitAutograd")
-_library.impl("run", torch._disable_dynamo(_autograd), "Autograd", with_keyset=True)
+_library.impl("run", _real, "CompositeExplicitAutograd")
+_library.impl("run", _autograd, "Autograd", with_keyset=True)
 _library.impl("run", _batched, "Batched")
 torch.library.register_fake("stp::run", _fake, lib=_library)
 torch.library.register_vmap("stp::run", _vmap, lib=_library)

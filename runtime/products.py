@@ -16,7 +16,8 @@ from stp.descriptors.assembly import choose_layouts
 from stp.descriptors.instructions import Coupling, normalize_instructions
 from stp.descriptors.irreps import Irreps, IrrepsLike
 from stp.descriptors.products import Coefficients, coefficient_array, describe_product
-from stp.runtime.layer import WeightedLayer, shares
+from stp.polynomial import Descriptor
+from stp.runtime.layer import WeightedLayer, check_features, shares
 
 Weights = Tensor | Sequence[Tensor] | None
 
@@ -65,15 +66,19 @@ class TensorProduct(WeightedLayer):
         if internal_weights is None:
             internal_weights = shares(shared_weights) and any(ins.has_weight for ins in normalized)
         replaced = dict(coefficients or {})
-        super().__init__(
-            describe_product(coupling, normalized, layouts, replaced), backend, internal_weights, shared_weights
-        )
+        descriptor = self._to_compile(describe_product(coupling, normalized, layouts, replaced))
+        super().__init__(descriptor, backend, internal_weights, shared_weights)
         self.irreps_in1, self.irreps_in2, self.irreps_out, _ = coupling
         self.layout_in1, self.layout_in2, self.layout_out = layouts
         self.instructions, self.coefficients = normalized, replaced
         self.weight_numel = sum(math.prod(ins.path_shape) for ins in normalized if ins.has_weight)
         self._add_parameter("weight", torch.randn, (self.weight_numel,))
         self._add_output_mask(self.irreps_out, (i.i_out for i in normalized if i.path_weight and all(i.path_shape)))
+
+    @staticmethod
+    def _to_compile(product: Descriptor) -> Descriptor:
+        """A subclass may compile something that it makes from the product."""
+        return product
 
     def forward(self, x: Tensor, y: Tensor, weight: Weights = None) -> Tensor:
         """`weight` is flat, or a list with one tensor of shape [..., *path_shape] for each weighted instruction."""
@@ -85,6 +90,7 @@ class TensorProduct(WeightedLayer):
 
     def right(self, y: Tensor, weight: Weights = None) -> Tensor:
         """The matrices [..., irreps_in1.dim, irreps_out.dim] that `x` is multiplied by."""
+        check_features("y", y)
         basis = torch.eye(self.irreps_in1.dim, dtype=y.dtype, device=y.device)
         flat = self._weights(weight)
         return self(basis, y.unsqueeze(-2), flat if flat is None or flat.ndim == 1 else flat.unsqueeze(-2))
@@ -107,9 +113,13 @@ class TensorProduct(WeightedLayer):
 
     def _join(self, parts: Sequence[Tensor]) -> Tensor | None:
         shapes = [ins.path_shape for ins in self.instructions if ins.has_weight]
+        for part in parts:
+            if not isinstance(part, Tensor):
+                raise TypeError(f"weight is a list, so it must hold tensors, but holds a {type(part).__name__}")
         given = [tuple(part.shape) for part in parts]
-        if len(given) != len(shapes) or any(found[-len(s) :] != s for found, s in zip(given, shapes, strict=True)):
-            raise ValueError(f"weight is a list of shapes {given}, but they must end in {shapes}")
+        leading = given[0][: -len(shapes[0])] if given and shapes else ()
+        if given != [(*leading, *shape) for shape in shapes]:
+            raise ValueError(f"weight is a list of shapes {given}, but they must end in {shapes} after equal axes")
         return torch.cat([p.flatten(-len(s)) for p, s in zip(parts, shapes, strict=True)], -1) if parts else None
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:  # type: ignore[override]

@@ -15,17 +15,26 @@ from stp.runtime.layer import Layer
 class Rotation(Layer):
     """`rotate(alpha, beta, gamma, x)` multiplies `x` by e3nn's `irreps.D_from_angles(alpha, beta, gamma)`.
 
-    There is one angle for each of `axes`, and the last acts first. The options are the layouts.
+    There is one angle for each of `axes`, and the last acts first.
 
     >>> Rotation("8x0e+8x1o")(torch.rand(5), torch.rand(5), 0.0, torch.ones(5, 32)).shape
     torch.Size([5, 32])
     """
 
     def __init__(
-        self, irreps: IrrepsLike, axes: str = "yxy", *, inverse: bool = False, backend: str = "auto", **layouts: str
+        self,
+        irreps: IrrepsLike,
+        axes: str = "yxy",
+        *,
+        inverse: bool = False,
+        backend: str = "auto",
+        layout: str = "mul_ir",
+        layout_in: str | None = None,
+        layout_out: str | None = None,
     ) -> None:
         irreps, axes = Irreps(irreps), choose_axes(axes)
-        super().__init__(rotation(irreps, axes, lmax=None, inverse=inverse, **layouts), backend)
+        descriptor = rotation(irreps, axes, inverse=inverse, layout=layout, layout_in=layout_in, layout_out=layout_out)
+        super().__init__(descriptor, backend)
         self.irreps, self.axes, self.inverse = irreps, axes, bool(inverse)
         self.lmax = self.compiled.widths[0] // 2
 

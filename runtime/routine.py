@@ -78,7 +78,7 @@ class Routine:
             if dtype.itemsize < 4:
                 return [y.to(dtype) for y in self.execute([x.float() for x in inputs], indices, counts)]
             executor = self._executor(device, dtype, indices, counts)
-            last = self._last = key, executor.bound(Sizes(counts[0], tuple(counts[1:])))
+            last = self._last = key, executor.bound(Sizes.of(counts))
         return last[1](inputs, indices)
 
     def _executor(
@@ -86,9 +86,9 @@ class Routine:
     ) -> Executor:
         if max(counts) > MOST_ROWS:
             raise ValueError(f"a call may have {MOST_ROWS:,} rows, but this one has {max(counts):,}")
-        key = device, dtype, self._settings(indices, counts[0])
+        key = device, dtype, self._settings(indices, counts[0], False)
         if (executor := self._executors.get(key)) is None:
-            target = self.target(limits(device, self.backend), dtype, indices, counts)
+            target = self.target(limits(device, self.backend), dtype, indices, counts[0])
             executor = Executor(self._plan(target), device, dtype)
             if counts[0]:  # an empty call launches nothing
                 executor.load()
@@ -103,13 +103,18 @@ class Routine:
             cache.write(name, found)
         return cast(Plan, found)
 
-    def target(self, device: Device, dtype: torch.dtype, indices: Sequence[Tensor], counts: Sequence[int]) -> Target:
-        return Target(device, max(4, dtype.itemsize), self.backend, *self._settings(indices, counts[0]))
+    def target(
+        self, device: Device, dtype: torch.dtype, indices: Sequence[Tensor], batch: int, any_batch: bool = False
+    ) -> Target:
+        """What to plan a call for. With `any_batch`, the plan is to serve other numbers of rows too."""
+        return Target(device, max(4, dtype.itemsize), self.backend, *self._settings(indices, batch, any_batch))
 
-    def _settings(self, indices: Sequence[Tensor], batch: int) -> tuple[frozenset[int], bool, bool, bool]:
+    def _settings(
+        self, indices: Sequence[Tensor], batch: int, any_batch: bool
+    ) -> tuple[frozenset[int], bool, bool, bool]:
         """The parts of a target that can change from one call to the next."""
         grouped = frozenset(number for number, index in enumerate(indices) if index.shape[0] != batch)
-        return grouped, _deterministic(), self.multiplies and allows_tf32(), batch < self._many_rows
+        return grouped, _deterministic(), self.multiplies and allows_tf32(), not any_batch and batch < self._many_rows
 
     def _derive(self, key: Hashable, derive: Callable[[], Program]) -> Routine:
         if (found := self._derived.get(key)) is None:

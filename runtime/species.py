@@ -8,9 +8,8 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from stp.runtime.indices import RowIndex
-
-Species = Tensor | RowIndex
+from stp.runtime.indices import Index, RowIndex, check_integers
+from stp.runtime.layer import check_features
 
 
 def count_species(species: int) -> int:
@@ -24,14 +23,12 @@ def check_table(name: str, table: Tensor | None, shape: tuple[int, ...]) -> None
         raise ValueError(f"{name} has shape {tuple(table.shape)}, but species={shape[0]} needs {shape}")
 
 
-def aligned(x: Tensor, species: Species) -> tuple[Tensor, Species, Sequence[int] | None]:
+def aligned(x: Tensor, species: Index) -> tuple[Tensor, Index, Sequence[int] | None]:
     """`x` and the index broadcast to one leading axis, and the axes that it stands for if there is any change."""
-    if not isinstance(x, Tensor) or x.dim() == 0:
-        raise TypeError(f"x must be a tensor with at least one axis, but is {getattr(x, 'shape', type(x))}")
+    check_features("x", x)
     if isinstance(species, RowIndex):
         return x, species, None
-    if not isinstance(species, Tensor) or species.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"species must be an int32 or int64 tensor, but is {getattr(species, 'dtype', type(species))}")
+    check_integers("species", species)
     if species.dim() == 1 and x.shape[:-1] == species.shape:
         return x, species, None
     if any(a != b and a != 1 and b != 1 for a, b in zip(x.shape[:-1][::-1], species.shape[::-1], strict=False)):

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from stp.descriptors.irreps import IrrepsLike
 from stp.descriptors.square import join_inputs, product_options, square_coupling
-from stp.runtime.compiled import Compiled
 from stp.runtime.products import TensorProduct, Weights
 
 
@@ -18,6 +17,8 @@ class TensorSquare(TensorProduct):
     >>> TensorSquare("2x1o").irreps_out.simplify()
     3x0e+1x1e+3x2e
     """
+
+    _to_compile = staticmethod(join_inputs)
 
     def __init__(
         self,
@@ -29,7 +30,6 @@ class TensorSquare(TensorProduct):
     ) -> None:
         coupling = square_coupling(irreps_in, irreps_out, filter_ir_out, irrep_normalization)
         super().__init__(*coupling, **product_options(**options))
-        self.compiled = Compiled(join_inputs(self.descriptor), self.compiled.backend)
         self.irreps_in, self.layout_in = self.irreps_in1, self.layout_in1
 
     def forward(self, x: Tensor, weight: Weights = None) -> Tensor:  # type: ignore[override]

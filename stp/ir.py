@@ -163,6 +163,11 @@ class Sizes(NamedTuple):
     batch: int
     indexed: tuple[int, ...] = ()
 
+    @staticmethod
+    def of(counts: Sequence[int]) -> Sizes:
+        """From the flat list that the op takes."""
+        return Sizes(counts[0], tuple(counts[1:]))
+
     def rows(self, buffer: Buffer) -> int:
         if isinstance(buffer.rows, Indexed):
             return self.indexed[buffer.rows.index]

@@ -8,6 +8,7 @@ import torch
 
 import stp
 from stp.polynomial import as_polynomial
+from stp.runtime import devices
 from stp.runtime.routine import Routine
 from tests.descriptors import random_descriptor
 from tests.torch_reference import assert_matches, assert_same_derivatives, normal, plain
@@ -205,6 +206,27 @@ def test_explain_and_source_for_a_named_device(where, device):
     assert "@triton.jit" in rowwise and "index0" not in rowwise and "index0" in scattered
     with pytest.raises(ValueError, match=r"unknown device 'h1000'.*h100"):
         compiled.explain(*inputs, device="h1000")
+
+
+@pytest.mark.parametrize(("name", "index"), [("cuda", 1), (" CUDA:0 ", 0), (torch.device("cuda", 1), 1)], ids=str)
+def test_explain_for_a_gpu_by_torchs_name(name, index, monkeypatch):
+    compiled, inputs = stp.compile(PRODUCT), [torch.empty(5, width, device="meta") for width in WIDTHS]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(ValueError, match=r"there is no device.*finds 0.*h100"):
+        compiled.explain(*inputs, device=name)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    monkeypatch.setattr(devices, "limits", lambda found, _: stp.Device(str(found), cache=2**20))
+    assert compiled.explain(*inputs, device=name).startswith(f"cuda:{index},")
+    for absent in ("cuda:2", "cuda:one"):
+        with pytest.raises(ValueError, match=r"there is no device.*finds 2"):
+            compiled.source(*inputs, device=absent)
+
+
+@pytest.mark.gpu
+def test_explain_for_the_present_gpu(device):
+    compiled, inputs = stp.compile(PRODUCT), [torch.ones(5, width) for width in WIDTHS]
+    assert compiled.explain(*inputs, device="cuda") == compiled.explain(*(x.to(device) for x in inputs))
 
 
 @pytest.mark.parametrize("position", range(3))

@@ -273,10 +273,12 @@ def test_whole_graph_compilation():
 def test_bad_calls():
     x, y = torch.ones(4, 6), torch.ones(4, 3)
     product = stp.FullyConnectedTensorProduct("2x1o", "1o", "0e", internal_weights=False)
+    two = stp.FullyConnectedTensorProduct("2x1o", "1o", "0e+1e", shared_weights=False)
     calls = {
         "weight is missing": lambda: product(x, y),
         "needs a single row": lambda: product(x, y, torch.ones(4, 2)),
         "must end in": lambda: product(x, y, [torch.ones(2)]),
+        "after equal axes": lambda: two(x, y, [torch.ones(2, 1, 1), torch.ones(4, 2, 1, 1)]),
         "2x1o needs 6": lambda: product(y, y, torch.ones(2)),
         "takes no weight": lambda: stp.FullTensorProduct("2x1o", "1o")(x, y, torch.ones(2)),
         "bias is missing": lambda: stp.Linear("3x0e", "0e", biases=True, internal_weights=False)(y, torch.ones(3)),
@@ -287,3 +289,13 @@ def test_bad_calls():
     for message, call in calls.items():
         with pytest.raises(ValueError, match=message):
             call()
+    mistyped = {
+        "must hold tensors, but holds a float": lambda: product(x, y, [1.0, 2.0]),
+        "y must be a tensor": lambda: product.right([1.0, 2.0, 3.0]),
+        "x must be a tensor.*ndarray": lambda: stp.Linear("3x0e", "0e", f_in=4, f_out=2)(y.numpy()),
+    }
+    for message, call in mistyped.items():
+        with pytest.raises(TypeError, match=message):
+            call()
+    with pytest.raises(IndexError, match="no instruction 2: the module has 2"):
+        two.weight_view_for_instruction(2, torch.ones(4))

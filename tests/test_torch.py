@@ -435,3 +435,21 @@ def test_a_backward_pass_after_a_graph_break_is_not_traced():
     torch.testing.assert_close(torch.compile(forces, backend="eager")(x), forces(x))
     traced = {code().co_name for code in torch._dynamo.convert_frame.input_codes.seen if code()}
     assert "forces" in traced and not traced & {"backward", "run", "execute"}
+
+
+def test_the_ops_are_not_traced_where_their_caller_is_left_to_python():
+    module, x = stp.Linear("2x0e+1o", "1o", species=2), torch.randn(3, 5)
+    routine, index = module.compiled._routine.with_rows((0, -1, -1)), torch.tensor([1, 0, 1])
+
+    @torch.compiler.disable(recursive=False)
+    def call(x):
+        prepared = torch.ops.stp.prepare_index.default(index, 2, False, "species")
+        return torch.ops.stp.run.default(routine.text, [module.weight, x], [prepared], [3, 2])[0]
+
+    def doubled(x):
+        return 2 * call(x)
+
+    torch._dynamo.reset()
+    torch.testing.assert_close(torch.compile(doubled, backend="eager")(x), 2 * module(x, index))
+    traced = {code() for code in torch._dynamo.convert_frame.input_codes.seen if code()}
+    assert {code.co_filename for code in traced if "/torch/" not in code.co_filename} == {__file__}
