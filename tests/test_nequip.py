@@ -1,4 +1,4 @@
-"""Accelerated NequIP models against the originals."""
+"""Accelerated NequIP models against the originals, and all that Allegro's share with them."""
 
 import copy
 import types
@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import stp
+from tests import test_allegro
 from tests.models import (
     assert_agree,
     assert_checkpoints_load_both_ways,
@@ -41,9 +42,17 @@ def build(**options):
     return nequip_model(NequIPGNNModel, **{"num_layers": 3, "num_features": 4, "radial_mlp_width": 8} | options)
 
 
+PREPARED_INDICES = {build: 2, test_allegro.build: 1}
+
+
+@pytest.fixture(scope="module", params=PREPARED_INDICES, ids=["NequIP", "Allegro"])
+def builder(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def pair():
-    plain = build().to("cuda" if torch.cuda.is_available() else "cpu")
+def pair(builder):
+    plain = builder().to("cuda" if torch.cuda.is_available() else "cpu")
     return plain, stp.accelerate(copy.deepcopy(plain))
 
 
@@ -59,8 +68,8 @@ def test_a_batch_of_cells_agrees_through_the_gradients_of_a_force_loss(variant, 
     assert_agree(with_gradients(model, nequip_predictions(model, data)), expected)
 
 
-def test_generated_kernels_agree(device):
-    model = build(num_layers=2).to(device)
+def test_generated_kernels_agree(builder, device):
+    model = builder(num_layers=2).to(device)
     data = nequip_batch(model, crystal()[:3])
     expected = nequip_predictions(model, data)
     assert expected["forces"].norm() > 1e-3
@@ -73,17 +82,19 @@ def test_a_lone_atom(pair):
     assert_agree(nequip_predictions(pair[1], data), nequip_predictions(pair[0], data))
 
 
-def test_checkpoints_load_both_ways(pair, device):
+def test_checkpoints_load_both_ways(builder, pair, device):
     data = nequip_batch(pair[0], crystal())
-    plain, fast = build(seed=2).to(device), copy.deepcopy(pair[1])
+    plain, fast = builder(seed=2).to(device), copy.deepcopy(pair[1])
     assert_checkpoints_load_both_ways(plain, fast, lambda model: nequip_predictions(model, data))
 
 
-def test_forces_prepare_one_graph_and_no_gradient_of_a_weight(pair):
+def test_forces_prepare_each_index_once_and_no_gradient_of_a_weight(builder, pair):
     data, fast = nequip_batch(pair[0], crystal()), copy.deepcopy(pair[1]).eval()
-    assert operations_for_forces(fast, lambda model: nequip_predictions(model, data))["prepare_index"] == 2
+    names = operations_for_forces(fast, lambda model: nequip_predictions(model, data))
+    assert names["prepare_index"] == PREPARED_INDICES[builder]
 
 
+@pytest.mark.parametrize("builder", [build], ids=["NequIP"], indirect=True)
 def test_a_layer_cuts_off_the_ghost_atoms_of_lammps(pair):
     layers = [model.model.func.layer0_convnet for model in pair]
     data = pair[0](nequip_batch(pair[0], crystal()))
@@ -93,5 +104,5 @@ def test_a_layer_cuts_off_the_ghost_atoms_of_lammps(pair):
     assert_agree(found, expected)
 
 
-def test_nequip_traces_it_for_training(pair):
-    assert_traces(*pair, indices=2)
+def test_nequip_traces_it_for_training(builder, pair):
+    assert_traces(*pair, indices=PREPARED_INDICES[builder])
