@@ -14,10 +14,13 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import stp
+from stp.runtime.compiled import Compiled
 from stp.runtime.models import generic
+from stp.runtime.models.bessel import BesselMap
 from stp.runtime.models.gate import GateMap
 from stp.runtime.models.pieces import LinearMap, SpeciesMap
 from stp.runtime.models.scope import graph_of, species_of
+from stp.runtime.models.silu import silu
 from tests.models import assert_agree, default_dtype, gradients, unscripted
 
 
@@ -312,6 +315,52 @@ def test_either_row_of_an_index_may_hold_the_senders(senders):
     graph = graph_of(index, 3, senders)
     assert graph.senders.tensor[:4].tolist() == index[senders].tolist()
     assert graph.degrees().tolist() == [[0, 1, 3], [3, 1, 0]][senders]
+
+
+def derivatives(function, inputs, orders):
+    """The value, then each order's gradients of a function of the order before."""
+    found, last = {}, [function(*inputs)]
+    for order in range(orders + 1):
+        found |= {(order, number): x for number, x in enumerate(last)}
+        if order < orders:
+            last = torch.autograd.grad(sum(x.sin().sum() for x in last), inputs, create_graph=order < orders - 1)
+    assert all(x.norm() > 1e-2 for x in found.values())
+    return found
+
+
+@pytest.mark.parametrize("orders", [1, 2, 3])
+def test_silu_has_torch_s_derivatives(orders, device):
+    x = torch.tensor([-800, 800, *range(-20, 20)], dtype=torch.float64, device=device).div(3).requires_grad_()
+    assert_agree(derivatives(silu, [x], orders), derivatives(nn.functional.silu, [x], orders), 1e-13)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_silu_s_second_derivative_can_be_mapped(create_graph):
+    def hessian(function):
+        x = torch.linspace(-3, 3, 5, dtype=torch.float64, requires_grad=True)
+        (slope,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
+        rows = torch.vmap(lambda row: torch.autograd.grad(slope, x, row, create_graph=create_graph)[0])
+        return {"hessian": rows(torch.eye(5, dtype=x.dtype))}
+
+    assert_agree(hessian(silu), hessian(nn.functional.silu))
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize("p", [None, 1, 6])
+def test_the_bessel_basis_and_its_derivatives(p, backend, device):
+    def expected(scale, frequencies, r):
+        u = r / 2
+        if p is not None:
+            u = (u < 1) * (1 - u**p * ((p + 1) * (p + 2) / 2 - p * (p + 2) * u + p * (p + 1) / 2 * u**2))
+        return scale * (frequencies * r).sin() / r * u
+
+    basis = BesselMap(10, p)
+    basis.compiled = Compiled(basis.compiled.descriptor, backend)
+    values = [0.7], [*range(1, 11)], [[0.3], [0.9], [1.5], [1.99], [2.5]]
+    inputs = [torch.tensor(x, dtype=torch.float64, device=device, requires_grad=True) for x in values]
+    found = derivatives(lambda *x: basis(*x, x[2] / 2), inputs, 2)
+    assert_agree(found, derivatives(expected, inputs, 2))
+    assert p is None or not (found[0, 0][-1].any() or found[1, 2][-1].any())
 
 
 def test_nothing_is_imported_for_models_that_are_not_there():

@@ -6,13 +6,17 @@ import os
 import pickle
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from ase.build import molecule
 
 import stp
+from stp.runtime.models.mace_model import OPTIONS, RARE_OPTIONS
+from stp.runtime.models.replacement import replacement_of
 from tests.models import (
     CUTOFF,
     Operations,
@@ -28,7 +32,14 @@ from tests.models import (
 NON_LINEAR = "RealAgnosticResidualNonLinear"
 VARIANTS = {
     "residual": {},
-    "plain": {"first": "RealAgnostic", "rest": "RealAgnostic", "avg_num_neighbors": 0.7, "use_reduced_cg": True},
+    "plain": {
+        "first": "RealAgnostic",
+        "rest": "RealAgnostic",
+        "avg_num_neighbors": 0.7,
+        "use_reduced_cg": True,
+        "distance_transform": "Soft",
+        "use_last_readout_only": True,
+    },
     "density": {
         "first": "RealAgnosticDensity",
         "rest": "RealAgnosticDensityResidual",
@@ -43,10 +54,21 @@ VARIANTS = {
         "use_agnostic_product": True,
         "heads": ["one", "two"],
         "atomic_energies": np.arange(6.0).reshape(2, 3),
+        "atomic_inter_scale": [1.3, 0.8],
+        "atomic_inter_shift": [0.1, -0.1],
     },
     "attention": {"rest": "RealAgnosticAttResidual", "max_ell": 1, "correlation": 2},
 }
-BLOCKS = {"", "interactions.0", "interactions.1", "products.0", "products.1", "radial_embedding.cutoff_fn"}
+BLOCKS = {
+    "",
+    "interactions.0",
+    "interactions.1",
+    "products.0",
+    "products.1",
+    "radial_embedding",
+    "radial_embedding.cutoff_fn",
+}
+LEFT = {"density": {"radial_embedding"}, "non-linear": {"radial_embedding"}, "attention": {"interactions.1"}}
 
 
 def build(variant="residual", **options):
@@ -79,12 +101,66 @@ def results(model, data):
 def test_a_batch_of_cells_agrees_through_the_gradients_of_a_force_loss(variant, device):
     model = build(variant).to(device)
     data = mace_batch(model, crystal(), lone_atom(), crystal(1, cubic=True))
+    data["head"][0] = len(model.heads) - 1
     expected = results(model, data)
     report = stp.report(stp.accelerate(model))
-    assert (
-        set(report.left) == BLOCKS - set(report.replaced) == ({"interactions.1"} if variant == "attention" else set())
-    )
+    assert set(report.left) == BLOCKS - set(report.replaced) == LEFT.get(variant, set())
+    assert "edge vectors" in report.replaced[""]
     assert_agree(results(model, data), expected)
+
+
+@pytest.mark.parametrize("option", sorted(OPTIONS | RARE_OPTIONS - {"lammps_mliap", "compute_hessian"}))
+def test_each_option_gives_the_same_outputs(option):
+    for structures in [crystal()], [molecule("H2O"), crystal()]:
+        data = mace_batch(pair()[0], *structures)
+        expected, found = (model(dict(data), **{option: option != "compute_force"}) for model in pair())
+        kinds = [{name: getattr(x, "dtype", x) for name, x in output.items()} for output in (expected, found)]
+        assert kinds[0] == kinds[1]
+        assert_agree(*({name: x for name, x in output.items() if x is not None} for output in (found, expected)))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_stress_is_differentiable_by_the_strain_the_geometry_and_the_weights(count):
+    data, found = mace_batch(pair()[0], *map(crystal, range(count))), []
+    for model in pair():
+        inputs = {name: data[name].detach().requires_grad_() for name in ("positions", "cell")}
+        output = model(data | inputs, training=True, compute_stress=True)
+        inputs |= {"strain": output["displacement"], "weight": model.node_embedding.linear.weight}
+        slopes = torch.autograd.grad(output["stress"].square().sum(), [*inputs.values()])
+        found.append(dict(zip(inputs, slopes, strict=True)))
+    assert all(slope.norm() > 1e-8 for slope in found[0].values())
+    assert_agree(found[1], found[0])
+
+
+def test_a_forward_that_computes_something_else_is_kept(monkeypatch):
+    """As that of another version of MACE might."""
+    model = build()
+    forward, data = type(model).forward, mace_batch(model, crystal())
+
+    def other(*arguments, **named):
+        output = forward(*arguments, **named)
+        return output | {"stress": -output["stress"]}
+
+    monkeypatch.setattr(type(model), "forward", other)
+    expected = predictions(model, data)
+    assert "its own forward" in stp.report(stp.accelerate(model)).replaced[""]
+    assert_agree(predictions(model, data), expected)
+
+
+def test_a_hook_sees_only_the_user_s_calls():
+    model, seen = build(), []
+    model.readouts[0].register_forward_hook(lambda _, __, output: seen.append(len(output)))
+    predictions(stp.accelerate(model), mace_batch(model, crystal(cubic=True)))
+    assert seen == [8]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_training_does_not_keep_the_transposed_weights_of_the_species(training):
+    model, tables = copy.deepcopy(pair()[1]).train(training), []
+    compiled = replacement_of(model.interactions[0]).skip.compiled
+    compiled.register_forward_pre_hook(lambda _, inputs: tables.append(weakref.ref(inputs[0].untyped_storage())))
+    forces = predictions(model, mace_batch(model, crystal()), training=True)["forces"]
+    assert forces.requires_grad and (tables[0]() is None) == training
 
 
 def test_generated_kernels_agree(device):
@@ -168,9 +244,9 @@ def test_forces_take_few_operations_and_no_gradient_of_a_weight():
     fast = pair()[1]
     data = mace_batch(fast, crystal())
     names = operations_for_forces(fast, lambda model: predictions(model, data))
-    assert names.total() < 250
+    assert names.total() < 160
     assert names["prepare_index"] == 3  # senders, receivers and species
-    assert not {"_local_scalar_dense", "nonzero", "lift_fresh"} & set(names)
+    assert not {"_local_scalar_dense", "nonzero", "lift_fresh", "index_put", "_index_put_impl_"} & set(names)
 
 
 def test_an_optimiser_carries_on_and_checkpoints_load_both_ways(device):

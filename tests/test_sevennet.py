@@ -70,7 +70,7 @@ def outputs(data):
 def assert_applied(model):
     report = stp.report(model)
     assert not report.left and "layers computed together" in report.replaced[""]
-    assert {"force_output", "edge_embedding.cutoff_function"} < set(report.replaced)
+    assert {"force_output", "edge_embedding", "edge_embedding.cutoff_function"} < set(report.replaced)
 
 
 @pytest.mark.parametrize(("name", "energy"), [("0", -42.943699), ("l3i5", -43.076969)])

@@ -11,7 +11,7 @@ from torch import Tensor
 from stp.descriptors.assembly import Blocks, Path, assemble
 from stp.descriptors.irreps import Irreps
 from stp.runtime.compiled import Compiled
-from stp.runtime.models.pieces import MUL_IR, unscaled
+from stp.runtime.models.pieces import MUL_IR, split, unscaled
 from stp.runtime.models.replacement import Reader, expect
 
 
@@ -56,8 +56,9 @@ class GateMap(Reader):
         self.compiled = Compiled(assemble(inputs, output, (path(n, *blocks) for n, blocks in enumerate(factors))))
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = zip(self.functions, x.split(self.widths, -1), strict=True)
-        inputs = [part if function is None else function(part) for function, part in parts]
+        parts = zip(self.functions, split(x, self.widths), strict=True)
+        # Kernels take contiguous inputs. Made here, the copy serves the derivatives too.
+        inputs = [part.contiguous() if function is None else function(part) for function, part in parts]
         return inputs[0] * self.constant if self.compiled is None else self.compiled(*inputs)
 
 

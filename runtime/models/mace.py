@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from stp.descriptors.irreps import Irreps
 from stp.runtime.contraction import SymmetricContraction, minimal_weights
+from stp.runtime.models.bessel import BesselMap
+from stp.runtime.models.mace_model import Model
 from stp.runtime.models.pieces import (
     IR_MUL,
     MUL_IR,
@@ -86,8 +88,7 @@ class Interaction(_Interaction):
         block, species = self.module, species_of(attrs)
         if species is None:
             return NotImplemented
-        hidden, matrix = self.radial.split(radial)
-        matrix = matrix if self.by_density else matrix / block.avg_num_neighbors
+        hidden, matrix = self.radial.split(radial, 1 if self.by_density else block.avg_num_neighbors)
         message = self.linear(
             self.convolution(self.up(x), y, (hidden, matrix, None, cutoff), graph_of(edges, x.shape[0]))
         )
@@ -185,7 +186,32 @@ class Cutoff(Replacement):
         return (draw.normal(32, 1).abs() * self.module.r_max,)
 
 
+class RadialEmbedding(Replacement):
+    summary, baked = "the sines, and one kernel for the rest of the basis", ("cutoff_fn.p",)
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        frequencies = expect(module.bessel_fn, "mace", "BesselBasis").bessel_weights
+        self.basis = BesselMap(len(frequencies), int(expect(module.cutoff_fn, "mace", "PolynomialCutoff").p))
+        if not getattr(module, "apply_cutoff", True):
+            raise ValueError("it leaves the cutoff to the interactions")
+
+    def forward(self, edge_lengths: Tensor, node_attrs: Tensor, edge_index: Tensor, atomic_numbers: Tensor) -> Any:
+        block, basis, lengths = self.module, self.module.bessel_fn, edge_lengths
+        if not getattr(block, "apply_cutoff", True):
+            return NotImplemented
+        if hasattr(block, "distance_transform"):
+            lengths = block.distance_transform(lengths, node_attrs, edge_index, atomic_numbers)
+        ratios = edge_lengths / block.cutoff_fn.r_max
+        return self.basis(basis.prefactor[None], basis.bessel_weights, lengths, ratios), None
+
+    def example(self, draw: Draw) -> tuple[Any, ...]:
+        lengths = draw.normal(32, 1).abs() * self.module.cutoff_fn.r_max
+        return lengths, draw.one_hot(NODES, 2), draw.index(NODES, 2, 32), draw.index(8, 2) + 1
+
+
 REPLACEMENTS = {
+    "ScaleShiftMACE": Model,
     **dict.fromkeys(["MACE", "AtomicDipolesMACE", "AtomicDielectricMACE", "EnergyDipolesMACE"], Scope),
     "RealAgnosticInteractionBlock": Interaction,
     "RealAgnosticDensityInteractionBlock": Interaction,
@@ -195,4 +221,5 @@ REPLACEMENTS = {
     "InteractionBlock": Interaction,  # the base class, so that the report names all other blocks
     "EquivariantProductBasisBlock": ProductBasis,
     "PolynomialCutoff": Cutoff,
+    "RadialEmbeddingBlock": RadialEmbedding,
 }

@@ -17,8 +17,8 @@ from stp.runtime.compiled import Compiled
 from stp.runtime.convolution import Convolution
 from stp.runtime.from_e3nn import weightless
 from stp.runtime.indices import RowIndex
-from stp.runtime.models.replacement import Reader, expect, is_a
-from stp.runtime.tracing import plain_eager
+from stp.runtime.models.replacement import Reader, expect, is_a, is_plain
+from stp.runtime.models.silu import silu
 
 MUL_IR, IR_MUL = "mul_ir", "ir_mul"
 
@@ -113,9 +113,27 @@ class SpeciesMap(Reader):
         self.shapes = [(sum(u for u, _ in run), self.species, w) for w, run in runs]
 
     def forward(self, x: Tensor, species: RowIndex) -> Tensor:
-        parts = self.module.weight.split([math.prod(shape) for shape in self.shapes])
+        weight = self.module.weight
+        table = self._table(weight)
+        if not (self.module.training and weight.requires_grad and is_plain(weight, x)):
+            return self.compiled(table, x, gather={0: species})
+        # With many species, the table outweighs a small batch's features. So it is made again for the derivatives.
+        mark = id(table)
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda saved: None if id(saved) == mark else saved,
+            lambda kept: self._table(weight.detach()) if kept is None else kept,
+        ):
+            return self.compiled(table, x, gather={0: species})
+
+    def _table(self, weight: Tensor) -> Tensor:
+        parts = split(weight, [math.prod(shape) for shape in self.shapes])
         tables = [part.view(shape).transpose(0, 1).flatten(1) for part, shape in zip(parts, self.shapes, strict=True)]
-        return self.compiled(tables[0] if len(tables) == 1 else torch.cat(tables, 1), x, gather={0: species})
+        return tables[0] if len(tables) == 1 else torch.cat(tables, 1)
+
+
+def split(x: Tensor, widths: list[int]) -> Sequence[Tensor]:
+    """Along the last axis. The derivative of torch's copies even a single part."""
+    return [x] if widths == [x.shape[-1]] else x.split(widths, -1)
 
 
 def convolution(product: Any, layout_in: str = IR_MUL, layout_out: str = IR_MUL) -> Convolution:
@@ -139,27 +157,20 @@ class Network(Reader):
                 factor, self.owed = factor * self.owed, 1.0
             self.steps.append((layer, factor, function))
 
-    def split(self, x: Tensor, start: int = 0) -> tuple[Tensor, Tensor]:
-        """The two factors of the last matrix product, as a convolution takes them. `x` enters at layer `start`."""
-        for layer, factor, function in self.steps[start:-1]:
-            x = x @ (layer.weight * factor)
+    def split(self, x: Tensor, divisor: float | Tensor = 1) -> tuple[Tensor, Tensor]:
+        """The two factors of the last matrix product over `divisor`, as a convolution takes them."""
+        for layer, factor, function in self.steps[:-1]:
+            weight = layer.weight
+            x = x @ (weight * factor)
+            if function is nn.functional.silu and layer.training and weight.requires_grad:
+                function = silu
             x = x if function is None else function(x)
         layer, factor, _ = self.steps[-1]
-        return x, layer.weight * factor
+        return x, layer.weight * factor / divisor if isinstance(divisor, Tensor) else layer.weight * (factor / divisor)
 
     def forward(self, x: Tensor) -> Tensor:
         x, function = torch.matmul(*self.split(x)), self.steps[-1][2]
         return x if function is None else function(x) * self.owed
-
-
-def split_together(networks: Sequence[Network], x: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """`split` of each network on one input. First layers that are alike are one product and one activation."""
-    _, factor, function = networks[0].steps[0]
-    if function is None or any(len(net.steps) < 2 or net.steps[0][1:] != (factor, function) for net in networks):
-        return [network.split(x) for network in networks]
-    matrices = [network.steps[0][0].weight for network in networks]
-    parts = function(x @ (torch.cat(matrices, 1) * factor)).split([matrix.shape[1] for matrix in matrices], -1)
-    return [network.split(part, 1) for network, part in zip(networks, parts, strict=True)]
 
 
 def unscaled(activation: Any) -> tuple[Callable[[Tensor], Tensor] | None, float]:
@@ -187,7 +198,7 @@ class Constant:
         key = other.device, other.dtype
         if key in self.copies:
             return self.copies[key]
-        if torch.compiler.is_compiling() or not plain_eager([other]):
+        if not is_plain(other):
             return self.values.to(other)
         with torch.inference_mode(False):
             return self.copies.setdefault(key, self.values.to(other))

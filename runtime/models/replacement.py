@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from stp.runtime.from_e3nn import agree
+from stp.runtime.tracing import plain_eager
 
 NODES, EDGES = 3, 7  # of the examples
 
@@ -68,10 +69,7 @@ class Replacement(Reader):
     def in_charge(self) -> bool:
         """False once a module inside has been added, exchanged, patched or hooked, since those are not called."""
         for parent, name, child in self.links:
-            hooks = child._forward_hooks or child._forward_pre_hooks
-            if hooks or child._backward_hooks or child._backward_pre_hooks or parent._modules.get(name) is not child:
-                return False
-            if _patched(child):
+            if has_hooks(child) or _patched(child) or parent._modules.get(name) is not child:
                 return False
         return all(len(each._modules) == length for each, length in self.lengths)
 
@@ -120,6 +118,11 @@ def replacement_of(module: nn.Module) -> Replacement | None:
     return found if isinstance(found, Replacement) else None
 
 
+def is_plain(*tensors: Tensor) -> bool:
+    """Whether a call on these is neither compiled, traced nor transformed."""
+    return not torch.compiler.is_compiling() and plain_eager(tensors)
+
+
 def packages(kind: type) -> list[str]:
     """The parts of the name of a class's home. A packaged model has its own copy of e3nn, under a prefix."""
     return kind.__module__.split(".")
@@ -127,6 +130,12 @@ def packages(kind: type) -> list[str]:
 
 def has_forward_of(module: nn.Module, kind: Any) -> bool:
     return not _patched(module) and type(module).forward is kind.forward
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
 
 
 def _patched(module: nn.Module) -> bool:

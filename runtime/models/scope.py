@@ -12,8 +12,7 @@ from torch import Tensor
 
 from stp.runtime.convolution import Graph
 from stp.runtime.indices import RowIndex, prepare_index
-from stp.runtime.models.replacement import Draw, Replacement
-from stp.runtime.tracing import plain_eager
+from stp.runtime.models.replacement import Draw, Replacement, is_plain
 
 Made = TypeVar("Made")
 
@@ -80,7 +79,7 @@ def _graph(edge_index: Tensor, rows: int, senders: int) -> Graph:
 def _species(one_hot: Tensor) -> RowIndex | None:
     index = one_hot.argmax(1)
     exact = (one_hot == torch.zeros_like(one_hot).scatter_(1, index[:, None], 1)).all()
-    if torch.compiler.is_compiling() or not one_hot.is_cpu or not plain_eager([one_hot]):
+    if not (is_plain(one_hot) and one_hot.is_cpu):
         torch._assert_async(exact, _NOT_ONE_HOT)
     elif not exact:
         return None

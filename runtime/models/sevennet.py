@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from stp.descriptors.irreps import Irreps
+from stp.runtime.models.bessel import BesselMap
 from stp.runtime.models.gate import GateMap
 from stp.runtime.models.pieces import (
     IR_MUL,
@@ -23,12 +24,12 @@ from stp.runtime.models.pieces import (
     SpeciesMap,
     convolution,
     polynomial_cutoff,
-    split_together,
 )
 from stp.runtime.models.replacement import EDGES, NODES, Draw, Replacement, expect, is_a
 from stp.runtime.models.scope import Scope, graph_of, species_of
 
 FEATURES, SPECIES, INDEX, HARMONICS, RADIAL = "x", "node_attr", "edge_index", "edge_attr", "edge_embedding"
+VECTORS, LENGTHS = "edge_vec", "edge_length"
 LAYER = 6  # modules
 SMALLEST_VOLUME = 1e-3  # SevenNet's, for structures without a cell
 
@@ -47,12 +48,12 @@ class Convolution(Replacement):
         self.radial, self.convolution = Network(module.weight_nn), convolution(module.convolution, layout, layout)
 
     def forward(self, data: Any) -> Any:
-        data[FEATURES] = self.compute(data, data[FEATURES], *self.radial.split(data[RADIAL]))
+        data[FEATURES] = self.compute(data, data[FEATURES])
         return data
 
-    def compute(self, data: Any, x: Tensor, hidden: Tensor, matrix: Tensor) -> Tensor:
+    def compute(self, data: Any, x: Tensor) -> Tensor:
         graph = graph_of(data[INDEX], x.shape[0], senders=1)
-        return self.convolution(x, data[HARMONICS], (hidden, matrix / self.module.denominator), graph)
+        return self.convolution(x, data[HARMONICS], self.radial.split(data[RADIAL], self.module.denominator), graph)
 
     def example(self, draw: Draw) -> tuple[Any, ...]:
         product = self.module.convolution
@@ -103,9 +104,9 @@ class _Layer(nn.Module):
         if keys | {up.key_input, up.key_output, down.key_input, down.key_output} != {FEATURES}:
             raise ValueError(f"a layer keeps its features under another key than {FEATURES!r}")
 
-    def forward(self, data: Any, x: Tensor, radial: tuple[Tensor, Tensor], species: Any) -> Tensor:
+    def forward(self, data: Any, x: Tensor, species: Any) -> Tensor:
         up, down = self.linears
-        message = self.middle.compute(data, self.up.forward(_with_modality(up, data, x)), *radial)
+        message = self.middle.compute(data, self.up.forward(_with_modality(up, data, x)))
         message = _with_modality(down, data, message)
         if isinstance(self.down, LinearSum):
             return self.gate.forward(self.down.forward(message, x))
@@ -128,9 +129,9 @@ class _Layers(Replacement):
         species = species_of(data[SPECIES]) if self.species else None
         if self.species and species is None:
             return NotImplemented
-        x, radials = data[FEATURES], split_together([layer.middle.radial for layer in self.layers], data[RADIAL])
-        for layer, radial in zip(self.layers, radials, strict=True):
-            x = layer.forward(data, x, radial, species)
+        x = data[FEATURES]
+        for layer in self.layers:
+            x = layer.forward(data, x, species)
         data[FEATURES] = x
         return data
 
@@ -209,6 +210,29 @@ class XPLORCutoff(_Cutoff):
         return step * step * torch.rsub(step, 3, alpha=2)
 
 
+class EdgeEmbedding(Replacement):
+    summary = "the sines, and one kernel for the rest of the basis"
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        frequencies = expect(module.basis_function, "sevenn", "BesselBasis").coeffs
+        cutoff = module.cutoff_function
+        whole = is_a(cutoff, "sevenn", "PolynomialCutoff") and cutoff.p % 1 == 0
+        self.basis = BesselMap(len(frequencies), int(cutoff.p) if whole else None)
+
+    def forward(self, data: Any) -> Any:
+        basis, cutoff, vectors = self.module.basis_function, self.module.cutoff_function, data[VECTORS]
+        data[LENGTHS] = lengths = torch.linalg.vector_norm(vectors, dim=-1)
+        u = cutoff(lengths) if self.basis.p is None else lengths / cutoff.cutoff_length
+        data[RADIAL] = self.basis(lengths.new_full([1], basis.prefactor), basis.coeffs, lengths[:, None], u[:, None])
+        data[HARMONICS] = self.module.spherical(vectors)
+        return data
+
+    def example(self, draw: Draw) -> tuple[Any, ...]:
+        radius = 2 / self.module.basis_function.prefactor
+        return ({VECTORS: draw.normal(32, 3).tanh() * radius / 3**0.5},)
+
+
 class Forces(Replacement):
     """It takes the numbers of atoms and structures from shapes, where the original reads them from the device."""
 
@@ -246,6 +270,7 @@ class Forces(Replacement):
 
 REPLACEMENTS = {
     "AtomGraphSequential": Model,
+    "EdgeEmbedding": EdgeEmbedding,
     "ForceStressOutputFromEdge": Forces,
     "IrrepsConvolution": Convolution,
     "PolynomialCutoff": PolynomialCutoff,
