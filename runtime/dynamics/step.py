@@ -121,7 +121,9 @@ class Step:
         """The pairs within the cutoff and then the ghosts' loops, their vectors, which are real, and the count."""
         cell, positions = self.geometry[:3], self.geometry[3:]
         first, second = positions.index_select(0, self.pairs.flatten()).chunk(2)
-        vectors = torch.addmm(second - first, self.shifts, cell)
+        vectors = second - first
+        for axis in range(3):  # cuBLAS is slow at so thin a product in float64
+            vectors.addcmul_(self.shifts[:, axis, None], cell[axis])
         counts = (torch.linalg.vector_norm(vectors, dim=1) < self.potential.cutoff).cumsum(0, dtype=torch.int32)
         chosen = torch.searchsorted(counts, self.ranks).clamp_(max=self.room - 1)
         real = (self.ranks <= counts[-1])[:, None]
