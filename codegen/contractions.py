@@ -17,10 +17,10 @@ View = tuple[Access, tuple[int, ...]]  # an access and its extents
 
 
 class Contraction(NamedTuple):
-    """A term seen as a matrix product, in one of three ways.
+    """A term seen as a matrix product, in one of two ways.
 
-    The matrix is a factor and the output has its outer mode; or the output has none of its modes (`enclosed`); or the
-    matrix is the output (`reduces`). A term with no matrix, such as a bias, is an addend to another's output.
+    The matrix is a factor and the output has its outer mode, or the matrix is the output (`reduces`). A term with no
+    matrix, such as a bias, is an addend to another's output.
     """
 
     term: Term
@@ -37,8 +37,10 @@ class Contraction(NamedTuple):
         return self.matrix == 0
 
     @property
-    def enclosed(self) -> bool:
-        return bool(self.matrix) and not self.term.output.strides[self.modes[1]]
+    def tiles(self) -> list[Access]:
+        """The factors that a tile kernel loads along the inner mode."""
+        factors = (factor for number, factor in enumerate(self.term.factors, 1) if number != self.matrix)
+        return [factor for factor in factors if factor.strides[self.modes[0]]]
 
     @property
     def extents(self) -> tuple[int, ...]:
@@ -88,10 +90,8 @@ def as_contraction(term: Term, position: int) -> Contraction | None:
         if position == 0:
             legal = len(right) == 1 and sum(bool(right[0].strides[mode]) for mode in modes) == 1
             tie = -sum(factor.size(stacked) for factor in right), term.extents[inner]
-        elif written:
-            legal, tie = written == [outer] and not right, (-sum(factor.size(stacked) for factor in left), 0)
         else:
-            legal, tie = len(modes) == 2 and len(left) == len(right) == 1, (0, 0)
+            legal, tie = written == [outer] and not right, (-sum(factor.size(stacked) for factor in left), 0)
         if legal and left and not any(factor.strides[outer] for factor in left):
             order = (inner, outer, *(mode for mode in modes if mode not in (inner, outer)))
             found.append((term.extents[inner] * term.extents[outer], tie, -matrix.strides[outer], order))
@@ -109,7 +109,7 @@ def without_overlap(contractions: Sequence[Contraction], buffers: Sequence[Buffe
     kept: list[Contraction] = []
     views: set[View] = set()
     for contraction in contractions:
-        fresh = set() if contraction.enclosed else contraction.written() - views
+        fresh = contraction.written() - views
         columns = [access.positions(extents) for access, extents in fresh]
         if not any(taken[contraction.term.output.buffer][found].any() for found in columns):
             for found in columns:

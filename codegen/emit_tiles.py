@@ -168,6 +168,9 @@ class _GroupEmitter:
         self.stacks.couple("left", operand, "inner", inner, _loops(matrix, step), self.kernel.rows)
         pointers, scales = self.packing.of_matrix(matrix, step)
         right, scale = [load(pointer, []) for pointer in pointers], f"{load(scales, [])}[None, :]"
+        if self.kernel.ragged:
+            # Triton gives loads of one shape one layout. With this one's, a row's maximum takes far fewer shuffles.
+            scale = load(f"({scales})[None, :] + 0 * below", [])
         if self.kernel.resident:
             right, scale = [self.stacks.hoist(part) for part in right], self.stacks.hoist(scale)
         right, undo = self._named(right), scale_left(self.source, "left", scale) if self.precision.scaled else ""

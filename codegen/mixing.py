@@ -1,71 +1,47 @@
-"""Mix channels first and couple afterwards, for the terms whose output has none of their matrix's modes.
-
-The gradient of a fully connected product's harmonics is one: `sum of x[u] * weight[u, w] * gradient[w]`. One factor
-goes through the matrix into scratch space, and a lane kernel does the rest.
-"""
+"""Compare two ways to mix channels: inside a tile kernel that also couples components, or as a product of its own."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 from stp.codegen.contractions import Contraction
-from stp.codegen.runs import whole_vectors
-from stp.ir import Access, Term
+from stp.codegen.splitting import Split
+from stp.codegen.tiles import SMALLEST_BLOCK, WIDEST_BLOCK, aligned
+from stp.ir import Buffer, Term
+
+# From 15 fully connected products on an H100: one number's way through scratch space costs as much as so many scalar
+# terms in a tile kernel, where those that cannot be loaded as vectors cost so many times more.
+SCRATCH_COST, UNALIGNED_COST = 12, 3
 
 
-class _Mixing(NamedTuple):
-    product: Term  # of the matrix and one factor, over that factor's other modes, then the inner and outer mode
-    modes: tuple[int, ...]  # those, among the original term's
-    others: tuple[Access, ...]  # the factors that it leaves
+def smallest(options: Mapping[Term, Sequence[Split]]) -> dict[Term, Split]:
+    """A split for each term. The derivatives of one path take the same side, so that they share scratch space."""
+    paths = defaultdict(list)
+    for term, found in options.items():
+        paths[found[0].pair.matrix.offset].append(term)
+
+    def contracted(split: Split) -> tuple[int, int]:
+        return split.pair.matrix.strides[-2], split.pair.depth
+
+    def taking(mode: tuple[int, int], terms: Sequence[Term]) -> dict[Term, Split]:
+        return {t: min(options[t], key=lambda split: (contracted(split) != mode, split.pair.size)) for t in terms}
+
+    chosen: dict[Term, Split] = {}
+    for terms in paths.values():
+        modes = sorted({contracted(split) for term in terms for split in options[term]})
+        chosen |= min((taking(mode, terms) for mode in modes), key=lambda found: split_cost(found.values()))
+    return chosen
 
 
-def mix_first(contractions: Sequence[Contraction], scratch: int) -> tuple[list[Contraction], int, list[Term]]:
-    """The contractions that remain, the size of `scratch`, and the terms that read it.
-
-    Any other term that sends the same factor through the same matrix reads `scratch` too.
-    """
-    mixings = {found: _mixing(found, found.modes) for found in contractions if _can_mix(found)}
-    direct = {mixing.product for found, mixing in mixings.items() if not found.enclosed}
-    offsets: dict[Term, int] = {}
-    kept, afterwards, size = [], [], 0
-    for found in filter(lambda found: found.enclosed, contractions):
-        sides = mixings[found], _mixing(found, found.modes[::-1])
-        mixings[found] = min(sides, key=lambda side: (side.product not in direct, side.product.products))
-        product = mixings[found].product
-        if product not in offsets:
-            offsets[product], rank = size, len(product.extents)
-            placed = replace(product, output=Access(scratch, size, product.output.strides))
-            kept.append(Contraction(placed, 1, (rank - 2, rank - 1)))
-            size += whole_vectors(product.output.size(product.extents))
-    for found in contractions:
-        if found not in mixings or mixings[found].product not in offsets:
-            kept.append(found)
-            continue
-        term, (product, modes, others) = found.term, mixings[found]
-        strides = dict(zip(modes, product.output.strides, strict=True))
-        place = Access(scratch, offsets[product], tuple(strides.get(mode, 0) for mode in range(len(term.extents))))
-        extents = tuple(1 if mode == modes[-2] else extent for mode, extent in enumerate(term.extents))
-        afterwards.append(Term(term.output, (place, *others), extents, term.coefficients))
-    return kept, size, afterwards
+def split_cost(found: Iterable[Split]) -> int:
+    return SCRATCH_COST * sum({split.content: split.pair.size for split in found}.values())
 
 
-def _can_mix(found: Contraction) -> bool:
-    users = sum(bool(access.strides[found.modes[0]]) for access in found.term.accesses)
-    return not found.reduces and len(found.modes) == 2 and users == 2
-
-
-def _mixing(found: Contraction, matrix_modes: Sequence[int]) -> _Mixing:
-    term, inner = found.term, matrix_modes[0]
-    matrix = found.matrix_access
-    others = [factor for number, factor in enumerate(term.factors, 1) if number != found.matrix]
-    mixed = next(factor for factor in others if factor.strides[inner])
-    others.remove(mixed)
-    stacked = [mode for mode, stride in enumerate(mixed.strides) if stride and mode != inner]
-    modes = (*sorted(stacked, key=lambda mode: -mixed.strides[mode]), *matrix_modes)
-    extents = tuple(term.extents[mode] for mode in modes)
-    strides = (*(math.prod(extents[n + 1 : -2]) * extents[-1] for n in range(len(stacked))), 0, 1)
-    factors = tuple(replace(a, strides=tuple(a.strides[mode] for mode in modes)) for a in (matrix, mixed))
-    return _Mixing(Term(Access(0, 0, strides), factors, extents, (((), 1.0),)), modes, tuple(others))
+def fused_cost(found: Contraction, buffers: Sequence[Buffer]) -> int:
+    """A tile kernel couples anew for each block of columns, and for each value of a looped mode."""
+    inner, outer, *loops = found.extents
+    vectors = all(aligned(factor, inner, buffers[factor.buffer]) for factor in found.tiles)
+    coupled = found.length * max(SMALLEST_BLOCK, inner) * math.prod(loops) * -(-outer // WIDEST_BLOCK)
+    return coupled * (1 if vectors else UNALIGNED_COST)

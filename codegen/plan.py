@@ -42,7 +42,7 @@ class Step:
     def source(self) -> str:
         if isinstance(self.kernel, TileKernel):
             emitted = emit_tiles(self.kernel)
-            return "\n\n".join(filter(None, [emitted.packer, emitted.kernel]))
+            return f"{emitted.packer}\n\n{emitted.kernel}"
         return emit_lanes(self.kernel) if isinstance(self.kernel, LaneKernel) else self.kernel.source()
 
 

@@ -5,16 +5,15 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 from stp.codegen import tile_kernel
 from stp.codegen.contractions import Contraction, as_addend, as_contraction, without_overlap
-from stp.codegen.expansion import expand
 from stp.codegen.lane_groups import lane_modes, scalar_terms
-from stp.codegen.mixing import mix_first
+from stp.codegen.mixing import fused_cost, smallest, split_cost
 from stp.codegen.plan import Plan, Target
+from stp.codegen.splitting import Split, in_one_list, radial_splits, splits, staged
 from stp.codegen.steps import Steps
-from stp.ir import BATCHED, Access, Buffer, Indexed, Program, Shared, Term
+from stp.ir import BATCHED, Access, Indexed, Program, Shared, Term
 
 BACKENDS = ("auto", "triton", "lane", "tile", "matmul")
 # Expanded polynomials of a higher degree lose more than float32's last digit to cancellation.
@@ -29,21 +28,22 @@ PIECE_BYTES = 3 * 2**30  # of scratch space for one piece of the batch
 def plan(program: Program, target: Target) -> Plan:
     """Plan a normalised program."""
     itemsize = 8 if program.degree > MOST_SINGLE_DEGREE else target.itemsize
-    steps, shift = Steps((*program.inputs, *program.outputs), target, itemsize), len(program.inputs)
-    terms = [replace(term, output=replace(term.output, buffer=term.output.buffer + shift)) for term in program.terms]
+    operands, terms = in_one_list(program)
+    steps = Steps(operands, target, itemsize)
     if target.backend not in ("auto", "matmul") and not target.device.runs_triton:
         raise ValueError(
             f"backend={target.backend!r} cannot run on {target.device.name}: it needs Triton and a GPU, or "
             "TRITON_INTERPRET=1 set before Triton is imported"
         )
     if target.backend != "matmul" and target.device.runs_triton:
-        stages = expand(terms, steps.buffers)
-        steps.in_pieces = bool(stages[0] or stages[2])
-        for stage in stages:
+        chosen = radial_splits(terms, steps.buffers)
+        chosen |= _mixing_splits(steps, [term for term in terms if term not in chosen])
+        steps.in_pieces = bool(chosen)
+        for stage in staged(terms, chosen, steps.buffers):
             _lanes_or_matmul(steps, _tiles(steps, stage))
     elif terms:
         steps.matmul(terms, "it was asked for" if target.backend == "matmul" else "this device does not run Triton")
-    scratch = sum(buffer.size for buffer in steps.buffers[shift + len(program.outputs) :] if buffer.rows == BATCHED)
+    scratch = sum(buffer.size for buffer in steps.buffers[len(operands) :] if buffer.rows == BATCHED)
     scratch += sum(step.kernel.packed_row for step in steps.steps if isinstance(step.kernel, tile_kernel.TileKernel))
     piece = max(1, PIECE_BYTES // (scratch * target.itemsize)) if steps.in_pieces and scratch else None
     return Plan(program, target, tuple(steps.buffers), tuple(steps.steps), itemsize == 8, piece)
@@ -68,6 +68,37 @@ def _is_matrix(term: Term, access: Access) -> bool:
     return sum(map(bool, access.strides[term.rank :])) > 1
 
 
+def _mixing_splits(steps: Steps, terms: Sequence[Term]) -> dict[Term, Split]:
+    """Split all the terms that both couple and have a large matrix, or none of them, as they share scratch space."""
+    if steps.target.backend == "lane" or steps.target.few_rows or steps.itemsize != steps.target.itemsize:
+        return {}
+    by_matrix: dict[int, dict[Term, list[Split]]] = defaultdict(dict)
+    for term in terms:
+        if found := [s for s in splits(term, steps.buffers) if len(s.others) > 1 and _is_common(steps, s.pair.matrix)]:
+            by_matrix[found[0].pair.matrix.buffer][term] = found
+    options: dict[Term, list[Split]] = {}
+    cost = 0.0
+    for alike in by_matrix.values():
+        sizes = ((split.pair.depth, split.pair.width) for found in alike.values() for split in found)
+        if steps.target.backend == "tile" or any(_is_large(*size) for size in sizes):
+            options |= alike
+            fused = [contraction for term in alike if (contraction := _legal_contraction(steps, term))]
+            possible = len(fused) == len(alike) and any(_prefers_tiles(steps, contraction) for contraction in fused)
+            cost += sum(fused_cost(contraction, steps.buffers) for contraction in fused) if possible else math.inf
+    chosen = smallest(options)
+    return chosen if split_cost(chosen.values()) < cost else {}
+
+
+def _is_large(inner: int, outer: int) -> bool:
+    return min(inner, outer) >= 4 and inner * outer >= 128
+
+
+def _is_common(steps: Steps, access: Access) -> bool:
+    """Whether all rows of a run can have one row of this buffer."""
+    rows = steps.rows(access)
+    return isinstance(rows, Shared) or (isinstance(rows, Indexed) and rows.index in steps.target.grouped)
+
+
 def _tiles(steps: Steps, terms: Sequence[Term]) -> list[Term]:
     """Add tile kernels for the terms that gain from them, and return the others."""
     legal = [found for term in terms if (found := _legal_contraction(steps, term))]
@@ -78,9 +109,9 @@ def _tiles(steps: Steps, terms: Sequence[Term]) -> list[Term]:
     if len(matrices) > MOST_MATRICES or sum(found.length for found in chosen) > MOST_SCALAR_TERMS:
         return list(terms)
     chosen = without_overlap(chosen, steps.buffers)
-    # Both of these need scratch for each row, which a gathered factor makes larger than the operands.
+    # A reduction packs each row into scratch, which a gathered factor makes larger than the operands.
     gathers = (isinstance(steps.rows(a), Indexed) for found in chosen if found.reduces for a in found.term.factors)
-    steps.in_pieces |= any(found.enclosed for found in chosen) or any(gathers)
+    steps.in_pieces |= any(gathers)
     taken = {found.term for found in chosen}
     rest = [term for term in terms if term not in taken]
 
@@ -88,32 +119,25 @@ def _tiles(steps: Steps, terms: Sequence[Term]) -> list[Term]:
     for found in chosen:
         rows = steps.rows(found.matrix_access)
         kernels[found.reduces, rows.index if isinstance(rows, Indexed) else None].append(found)
-    afterwards = []
     for (reduces, owner), contractions in kernels.items():
-        contractions, size, sums = mix_first(contractions, len(steps.buffers))
-        steps.buffers += [Buffer(size)] if size else []
-        afterwards += sums
-        contractions = steps.side_by_side(contractions) if size else contractions
         if not reduces:
+            contractions = steps.side_by_side(contractions)
             views = {view for found in contractions for view in found.written()}
             contractions += [a for a in map(as_addend, rest) if a and a.length <= 256 and a.written() <= views]
             taken = {found.term for found in contractions}
             rest = [term for term in rest if term not in taken]
         reason = "a matrix's gradient is a sum over rows" if reduces else "many rows share a matrix"
         steps.tiles(contractions, owner, _precision(steps), reason)
-    return rest + afterwards
+    return rest
 
 
 def _legal_contraction(steps: Steps, term: Term) -> Contraction | None:
     target, output = steps.target, steps.rows(term.output)
     for position, access in enumerate(term.accesses):
-        rows = steps.rows(access)
-        if not isinstance(rows, Shared) and not (isinstance(rows, Indexed) and rows.index in target.grouped):
-            continue
-        found = as_contraction(term, position)
+        rows, found = steps.rows(access), as_contraction(term, position) if _is_common(steps, access) else None
         # Any other output has a row for each row of the batch, or takes atomic adds.
         writable = output == BATCHED or (isinstance(output, Indexed) and output != rows and not target.deterministic)
-        if found and (found.reduces or found.enclosed or writable):
+        if found and (found.reduces or writable):
             return found
     return None
 
@@ -124,13 +148,13 @@ def _prefers_tiles(steps: Steps, found: Contraction) -> bool:
     if steps.target.backend in ("lane", "tile"):
         return steps.target.backend == "tile"
     inner, outer = found.extents[:2]
-    if steps.target.backend == "auto" and steps.target.few_rows:
+    if steps.target.few_rows:
         return False
     # In float64, the library's plain matrix product was 5 to 25% faster, unless its inner mode was short.
     plain = len(found.term.factors) == 2 and isinstance(steps.rows(found.matrix_access), Shared)
     if steps.target.backend == "auto" and steps.itemsize == 8 and plain and min(inner, outer) >= 32:
         return not found.reduces and inner <= 128
-    return steps.itemsize == steps.target.itemsize and min(inner, outer) >= 4 and inner * outer >= 128
+    return steps.itemsize == steps.target.itemsize and _is_large(inner, outer)
 
 
 def _precision(steps: Steps) -> tile_kernel.Precision:

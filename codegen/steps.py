@@ -56,8 +56,9 @@ class Steps:
     def side_by_side(self, contractions: Sequence[Contraction]) -> list[Contraction]:
         """Transpose once an input that goes through many wide matrices, instead of for each of them."""
         terms = [contraction.term for contraction in contractions]
+        plain = [contraction for contraction in contractions if len(contraction.term.factors) == 2]
         for buffer in _buffers_of(terms):
-            uses = [c.extents[1] for c in contractions if any(factor.buffer == buffer for factor in c.term.factors)]
+            uses = [c.extents[1] for c in plain if any(factor.buffer == buffer for factor in c.term.factors)]
             if self.buffers[buffer].rows == BATCHED and sum(uses) >= 1024 and strided(terms, buffer):
                 terms = self._transposed(terms, buffer, BATCHED)
         return [contraction._replace(term=term) for contraction, term in zip(contractions, terms, strict=True)]

@@ -155,6 +155,7 @@ class TileKernel(RunKernel):
     groups: tuple[Product | Reduction, ...]
     rows: int  # of a tile
     resident: bool  # whether a job keeps its matrices in shared memory, and sweeps several tiles past them
+    ragged: bool  # whether some left operand has its channels side by side, but not in whole vectors
     calls: bool  # whether groups are functions of their own, which compile sooner
     precision: Precision
     atomic: frozenset[int]  # outputs that it adds to

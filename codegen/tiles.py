@@ -16,9 +16,9 @@ from stp.codegen.device import Device
 from stp.codegen.runs import Axis, next_power_of_two, owned, scattered
 from stp.codegen.stacking import Monomial, couple, kind
 from stp.codegen.tile_kernel import Coupled, Matrix, Plain, Precision, Product, Reduction, Stacked, TileKernel
-from stp.ir import Access, Program, Term
+from stp.ir import Access, Buffer, Program, Term
 
-SMALLEST_BLOCK = 16  # of `tl.dot`
+SMALLEST_BLOCK, WIDEST_BLOCK = 16, 128  # of `tl.dot`
 TALLEST_STACK = 16
 Item = TypeVar("Item")
 
@@ -79,6 +79,7 @@ def plan_tiles(
         groups=tuple(groups),
         rows=blocks.rows,
         resident=blocks.resident,
+        ragged=any(_is_ragged(program, found) for found in contractions if found.matrix),
         calls=len(groups) > 1 and not device.tensor_memory,
         precision=precision,
         atomic=atomic,
@@ -106,19 +107,32 @@ def _choices(program: Program, contractions: Sequence[Contraction], precision: P
             yield Blocks(64, 64, 128, 4, 1, resident=True)
         if plain and min(inner, outer) >= 512:
             yield Blocks(128, 64, 128, 8, 3)
-        if not plain and inner >= 128 and all(len(found.term.factors) == 2 for found in products):
+        uncoupled = all(len(found.term.factors) == 2 for found in products)
+        if not plain and inner >= 128 and uncoupled and not any(_is_ragged(program, found) for found in products):
             yield Blocks(64, 64, 128, 4, 1)
         yield Blocks(64, 32, 128, 4, stages)
     yield Blocks(32, 32, 64, 4, 1)
     yield Blocks(16, 16, 32, 2, 1)
 
 
+def aligned(access: Access, extent: int, buffer: Buffer) -> bool:
+    """Whether a block with so many channels starts and ends at whole vectors."""
+    return not any(step % 4 for step in (buffer.size, access.offset, extent))
+
+
 def _is_plain(program: Program, found: Contraction) -> bool:
-    term = found.term
-    factors = [factor for number, factor in enumerate(term.factors, 1) if number != found.matrix]
-    (left, *others) = (factor for factor in factors if not found.reduces or not factor.strides[found.modes[1]])
-    steps = (program.inputs[left.buffer].size, left.offset, found.extents[0], *set(left.strides) - {1})
-    return not others and left.strides[found.modes[0]] == 1 and not any(step % 4 for step in steps)
+    left = found.tiles[0]
+    starts = not any(stride % 4 for stride in {*left.strides} - {1})
+    return _is_side_by_side(found) and starts and aligned(left, found.extents[0], program.inputs[left.buffer])
+
+
+def _is_ragged(program: Program, found: Contraction) -> bool:
+    return _is_side_by_side(found) and not _is_plain(program, found)
+
+
+def _is_side_by_side(found: Contraction) -> bool:
+    """Whether its left operand is one tile, whose channels are neighbours."""
+    return len(found.term.factors) == 2 and found.tiles[0].strides[found.modes[0]] == 1
 
 
 def _shared_memory(group: Product | Reduction, blocks: Blocks, precision: Precision) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from stp.checks import choose
 from stp.runtime.compiled import Compiled
 from stp.runtime.indices import RowIndex
 from stp.runtime.layer import Layer
@@ -60,10 +61,8 @@ class Convolution(nn.Module):
     def __init__(self, product: Layer, reduce: str = "sum") -> None:
         super().__init__()
         if not isinstance(product, Layer) or not {"x", "y"} <= set(product.compiled.names):
-            raise TypeError(f"product must be one of stp's tensor products, but is {type(product).__name__}")
-        self.product, self.reduce = product, str(reduce).strip().lower()
-        if self.reduce not in ("sum", "mean"):
-            raise ValueError(f"reduce must be 'sum' or 'mean', but is {reduce!r}")
+            raise TypeError(f"product must be one of stp's tensor products of x and y, but is {type(product).__name__}")
+        self.product, self.reduce = product, choose("reduce", reduce, ("sum", "mean"))
 
     def forward(
         self,

@@ -13,7 +13,6 @@ import operator
 import string
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -21,8 +20,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stp.codegen.expansion import expand
 from stp.codegen.planner import has_matrices
+from stp.codegen.splitting import in_one_list, radial_splits, staged
 from stp.ir import Access, Buffer, Indexed, Program, Shared, Sizes, Term
 from stp.passes import flatten
 
@@ -51,22 +50,19 @@ class AtenRunner:
     def __call__(
         self, inputs: Sequence[Tensor], started: Sequence[Tensor | None], indices: Sequence[Tensor], sizes: Sizes
     ) -> list[Tensor]:
-        program, shift = self.program, len(self.program.inputs)
-        buffers = [*program.inputs, *program.outputs]
-        stages = expand(
-            [replace(t, output=replace(t.output, buffer=t.output.buffer + shift)) for t in program.terms], buffers
-        )
+        buffers, terms = in_one_list(self.program)
+        stages = staged(terms, radial_splits(terms, buffers), buffers)
         tracer = _Tracer(buffers, [index[: sizes.batch].long() for index in indices], sizes, self.like)
         for number, x in enumerate(inputs):
             tracer.read(number, (x if x.dim() == 2 else x[None]).to(self.arithmetic))
         for terms in stages:
             tracer.add(terms)
-        results = [tracer.total(shift + number).to(self.dtype) for number in range(len(started))]
+        results = [tracer.total(len(inputs) + number).to(self.dtype) for number in range(len(started))]
         return [new if old is None else old + new.view_as(old) for new, old in zip(results, started, strict=True)]
 
 
 class _Tracer:
-    """Inputs, outputs and scratch space count in one list of buffers, as in `expand`."""
+    """Inputs, outputs and scratch space count in one list of buffers, as in `staged`."""
 
     def __init__(self, buffers: Sequence[Buffer], indices: Sequence[Tensor], sizes: Sizes, like: Tensor) -> None:
         self.buffers, self.indices, self.sizes, self.like = buffers, indices, sizes, like

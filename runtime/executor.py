@@ -30,6 +30,13 @@ def _is_one_launch(plan: Plan) -> bool:
     )
 
 
+def _take(x: Tensor, rows: slice | Tensor) -> Tensor:
+    if isinstance(rows, slice):
+        return x[rows]
+    # With one index, torch starts a block for each row, which for short rows takes several times as long.
+    return x[rows[:, None], torch.arange(x.shape[1], device=x.device)]
+
+
 class Executor:
     def __init__(self, plan: Plan, device: torch.device, dtype: torch.dtype, runner: Callable = runner) -> None:
         self.plan, self.device, self.dtype = plan, device, dtype
@@ -72,7 +79,7 @@ class Executor:
         batched = {number for number, buffer in enumerate(self.plan.buffers) if buffer.rows == BATCHED}
         read = batched & buffers.keys() & {n for number in repeated for n in steps[number].inputs}
         for rows, count, local_indices in pieces(indices, sizes.batch, piece):
-            local = {n: x[rows] if n in read else x for n, x in buffers.items() if n in read or n not in batched}
+            local = {n: _take(x, rows) if n in read else x for n, x in buffers.items() if n in read or n not in batched}
             self._run(repeated, local, local_indices, Sizes(count, sizes.indexed))
             buffers |= {number: x for number, x in local.items() if number not in batched}
             for number in batched & local.keys() & {*self.outputs}:

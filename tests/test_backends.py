@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from stp.codegen import planner
+import stp
+from stp.codegen import mixing, planner
 from stp.derivatives import vjp
 from stp.interpret import interpret
 from stp.ir import BATCHED, SHARED, Access, Buffer, Indexed, Program, Shared, Term
+from stp.lower import lower
 from stp.passes import normalize
 from stp.runtime.devices import limits
 from stp.runtime.indices import RowIndex
@@ -64,6 +66,30 @@ def test_deterministic_plans(seed, device, deterministic):
     check(program, "triton", device, seed, 5 if seed % 3 else 70, group=seed % 2 == 0)
 
 
+@pytest.fixture(params=["fused", "split"])
+def mixed(request, monkeypatch):
+    """Where the planner has the choice, it takes this way to mix channels."""
+    monkeypatch.setattr(mixing, "SCRATCH_COST", 10**9 if request.param == "fused" else 0)
+    monkeypatch.setattr("stp.runtime.routine._LIVE", {})
+    monkeypatch.setenv("STP_CACHE_DIR", "")
+    return request.param
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_matrix_and_its_gradient_on_tiles(seed, mixed, device, poisoned):
+    forward = normalize(random_matrix_program(seed, SHARED if seed % 4 < 2 else Indexed(0)))
+    for program in forward, vjp(forward, [0], [0]):
+        check(program, "tile", device, seed, 9, group=True, dtype=torch.float32 if seed % 3 else torch.float64)
+
+
+@pytest.mark.parametrize("layout", ["mul_ir", "ir_mul"])
+def test_pairs_of_channels_are_one_product(layout, mixed, device, poisoned):
+    descriptor = stp.descriptors.tensor_product("5x1o", "5x1o", "16x1e", [(0, 0, 0, "u<vw", True)], layout=layout)
+    forward = normalize(lower(descriptor)).with_rows([SHARED, BATCHED, BATCHED], [BATCHED])
+    for program in forward, vjp(forward, [0, 1, 2], [0]):
+        check(program, "tile", device, 0, 5, group=False)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_tile_kernels_through_second_derivatives(seed, device, poisoned):
     program = normalize(random_matrix_program(seed, SHARED if seed % 4 < 2 else Indexed(0)))
@@ -73,7 +99,7 @@ def test_tile_kernels_through_second_derivatives(seed, device, poisoned):
 
 
 @pytest.mark.parametrize("seed", range(400, 440))
-def test_random_programs_on_tiles(seed, device, poisoned):
+def test_random_programs_on_tiles(seed, mixed, device, poisoned):
     program = random_program(seed, channels=(2, 5, 18), rows=(SHARED, BATCHED, BATCHED, Indexed(0)))
     check(program, "tile", device, seed, 7, group=True)
 

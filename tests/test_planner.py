@@ -112,6 +112,24 @@ def test_a_radial_layer_is_a_chain_with_bounded_scratch():
     assert "in pieces" in explained(found, 3 * found.piece) and "in pieces" not in explained(found, found.piece)
 
 
+def test_heavy_coupling_is_split_from_the_matrix():
+    def steps(*irreps, gradients=False):
+        forward = program(D.fully_connected_tensor_product(*irreps, layout="ir_mul"), SHARED, BATCHED, BATCHED)
+        return [KINDS[type(step.kernel)] for step in planned(backward(forward) if gradients else forward).steps]
+
+    assert steps("64x1o", "1o", "64x1e") == ["tile"]
+    assert steps("21x5o", "3x5e", "40x3o") == ["lane", "tile"]
+    assert steps("21x5o", "3x5e", "40x3o", gradients=True) == ["tile", "lane", "tile"]
+    assert steps("4x1o", "21x5e", "200x6o") == ["lane", "tile"]
+    assert steps("200x1o", "3x5e", "4x6o") == ["tile", "lane"]
+
+
+def test_the_gradients_of_a_path_share_their_scratch():
+    forward = program(D.fully_connected_tensor_product("64x1o", "2e", "64x3o"), SHARED, BATCHED, BATCHED)
+    found = planned(backward(forward))
+    assert [buffer.size for buffer in found.buffers[7:]] == [3 * 64, 3 * 64]
+
+
 def test_precision_follows_the_target():
     for options, name in [
         ({}, "pairs of float16"),
