@@ -10,25 +10,28 @@ from dataclasses import dataclass
 from numpy.typing import NDArray
 
 from stp.codegen.device import MIB, Device
+from stp.codegen.matmul_builder import Builder
+from stp.codegen.matmul_costs import STRIDED_ELEMENT, TYPICAL_ROWS, calls, flops, nanoseconds
 from stp.codegen.matmul_features import emit_features, spelled_out
 from stp.codegen.matmul_order import order_products
 from stp.codegen.matmul_polynomials import emit_polynomials
 from stp.codegen.matmul_products import emit_products
-from stp.codegen.matmul_steps import Builder, Step, Storage, volume
+from stp.codegen.matmul_steps import Step, Storage, volume
 from stp.codegen.matmul_terms import partition
-from stp.ir import Program
+from stp.ir import Program, Shared
 
 GPU_BUDGET = 512 * MIB  # for a block's intermediates
 CPU_CACHES = 4  # a step touches only part of a block: of budgets from 0.5 to 28 MiB, 8 was fastest on a Zen 5 core
 ALIGNMENT = 16  # elements
 
-# A float32 sum of n numbers in a row is off by about 2e-8 * sqrt(n).
-DEPTH = 1024
+# A float32 sum of n numbers in a row is off by about 2e-8 * sqrt(n). A CPU's BLAS sums so where a factor is a vector.
+DEPTH, SHORT_DEPTH = 1024, 64
 
 
 @dataclass(frozen=True, eq=False)
 class MatmulPlan:
     program: Program
+    transposed: bool  # whether the rows are innermost in scratch
     setup: tuple[Step, ...]  # once for a call
     steps: tuple[Step, ...]  # once for a block
     constants: tuple[NDArray, ...]
@@ -37,53 +40,79 @@ class MatmulPlan:
     call_scratch: int
     row_bytes: int  # all that a row of the block occupies, with what torch allocates within steps
     block: int  # the most rows that are computed at once
-    depth: int = DEPTH  # a matrix product that sums over rows does so in parts of this length
+    lasting: int  # elements of scratch that a CPU keeps between calls, for all plans together
+    depth: int  # a product with a vector sums over rows in parts of this length; wider ones take longer parts
+
+    def scratch(self, rows: int) -> int:
+        """The elements that a block of this many rows needs."""
+        return self.call_scratch + rows * self.row_scratch
+
+    def depth_of(self, step: Step) -> int:
+        return _depth(step, self.depth)
 
     @property
     def flops(self) -> int:
         """For each row."""
-        return sum(map(_flops, self.steps))
+        return sum(map(flops, self.steps))
 
     @property
     def launches(self) -> int:
         """About how many torch calls a call with one block makes."""
-        return sum(2 + 2 * len(s.sources[4:]) if s.operation == "polynomials" else 1 for s in self.setup + self.steps)
+        return sum(map(calls, self.setup + self.steps))
+
+    @property
+    def nanoseconds(self) -> float:
+        """An estimate for each row, on a CPU."""
+        return sum(nanoseconds(step, min(self.block, TYPICAL_ROWS)) for step in self.setup + self.steps)
 
     def describe(self) -> list[str]:
         counts = Counter(step.operation.replace("_", " ") for step in self.setup + self.steps)
         return [
             f"{self.launches} calls: " + (", ".join(f"{n} {name}" for name, n in counts.most_common()) or "none"),
             f"{self.flops:,} FLOPs and {self.row_bytes:,} bytes of intermediates a row",
-            f"blocks of up to {self.block:,} rows",
+            f"blocks of up to {self.block:,} rows" + ", which lie innermost" * self.transposed,
         ]
 
     def source(self) -> str:
-        lines = ["# storage+offset[extent:stride, ...] is a strided view", *map(str, self.setup)]
-        lines.append(f"for each block of n <= {self.block} rows:")
+        lines = ["# storage+offset[extent:stride, ...] is a strided view"]
+        lines += ["# in storage.T, the rows are innermost, and other strides count in whole blocks"] * self.transposed
+        lines += [*map(str, self.setup), f"for each block of n <= {self.block} rows:"]
         return "\n".join(lines + [f"    {step}" for step in self.steps or ["pass"]]) + "\n"
 
 
 def plan_matmul(program: Program, device: Device, itemsize: int) -> MatmulPlan:
-    """Plan a normalised program."""
+    """Plan a normalised program. A CPU is slow along short axes, so there it may pay to put the rows innermost."""
+    plan = arrange(program, device, itemsize, transposed=False)
+    columns = sum(buffer.size for buffer in program.inputs + program.outputs if not isinstance(buffer.rows, Shared))
+    if device.runs_triton or plan.nanoseconds <= STRIDED_ELEMENT * columns:  # less than it takes to transpose
+        return plan
+    return min(plan, arrange(program, device, itemsize, transposed=True), key=lambda plan: plan.nanoseconds)
+
+
+def arrange(program: Program, device: Device, itemsize: int, transposed: bool) -> MatmulPlan:
+    """The plan with the rows outermost in scratch, or innermost."""
     program = spelled_out(program) if any(buffer.features for buffer in program.inputs) else program
-    builder = Builder(program, device.runs_triton)
+    dense, polynomials = partition(program.terms)
+    builder = Builder(program, device.runs_triton, transposed, dense)
     for number, buffer in enumerate(program.inputs):
         if buffer.features:
             emit_features(number, builder)
-    dense, polynomials = partition(program.terms)
     emit_products(order_products(dense, builder), builder)
     for terms in polynomials:
         emit_polynomials(terms, builder)
     setup, steps = tuple(builder.setup), tuple(builder.finish())
 
     starts, row_scratch, call_scratch = _allocate(setup + steps)
-    row_bytes = itemsize * (row_scratch + max(map(_temporary, steps), default=0))
+    depth = DEPTH if device.runs_triton else SHORT_DEPTH
+    row_bytes = itemsize * (row_scratch + max((_temporary(step, depth) for step in steps), default=0))
     # Every block passes over the shared operands, so smaller blocks than those would save no traffic.
     shared = itemsize * sum(storage.size for storage in builder.inputs + builder.outputs if not storage.batched)
     budget = GPU_BUDGET if device.runs_triton else max(CPU_CACHES * device.cache, shared)
     block = max(1, budget // max(row_bytes, 1))
     constants = tuple(builder.constants)
-    return MatmulPlan(program, setup, steps, constants, starts, row_scratch, call_scratch, row_bytes, block)
+    lasting = 2 * CPU_CACHES * device.cache // itemsize
+    sizes = row_scratch, call_scratch, row_bytes, block, lasting
+    return MatmulPlan(program, transposed, setup, steps, constants, starts, *sizes, depth)
 
 
 def _allocate(steps: Sequence[Step]) -> tuple[dict[Storage, int], int, int]:
@@ -110,23 +139,13 @@ def _allocate(steps: Sequence[Step]) -> tuple[dict[Storage, int], int, int]:
     return starts, row_scratch, call_scratch
 
 
-def _temporary(step: Step) -> int:
+def _depth(step: Step, least: int) -> int:
+    """Short parts are more precise, but each has a result to write and add up."""
+    return min(DEPTH, least * min(step.target.shape[-2:]))
+
+
+def _temporary(step: Step, depth: int) -> int:
     """The elements for each row that torch allocates during a step."""
-    if step.operation == "matmul" and (summed := step.sources[0].shape[-1]) < 0:
-        return math.ceil(volume(step.target.shape) * -summed / DEPTH)
+    if step.sums_rows:
+        return math.ceil(volume(step.target.shape) * -step.sources[0].shape[-1] / _depth(step, depth))
     return volume(step.target.shape) if step.operation in ("sum", "polynomials") and step.target.batched else 0
-
-
-def _flops(step: Step) -> int:
-    if not any(view.batched for view in step.views):
-        return 0
-    if step.operation == "matmul":
-        return 2 * volume((*step.target.shape, step.sources[0].shape[-1]))
-    if step.operation == "polynomials":
-        table, summands = step.sources[:2]
-        return volume(table.shape) + 2 * summands.shape[0] * table.shape[2]
-    return (
-        volume(step.sources[0].shape) * ((step.operation in ("multiply", "sum")) + step.accumulate)
-        if step.sources
-        else 0
-    )

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from stp.codegen.matmul_builder import Builder
 from stp.codegen.matmul_polynomials import emit_polynomials
-from stp.codegen.matmul_steps import ROWS, Builder, Storage, View, strided
+from stp.codegen.matmul_steps import View, strided
 from stp.ir import Access, Buffer, Program, Term
 from stp.passes import normalize
 
 # Each layer of features costs as much as this many terms, and monomials of a higher degree would cancel.
 MOST_TERMS, MOST_FACTORS = 128, 5
+MOST_RUNS = 2  # of features that are plain products; more of them take more calls than a table does
 
 
 def spelled_out(program: Program) -> Program:
@@ -53,20 +56,19 @@ def _without_last(term: Term, number: int, buffer: Buffer) -> Iterator[Term]:
 
 
 def emit_features(number: int, builder: Builder) -> None:
-    """Replace an input by scratch that holds its columns and then its features."""
-    buffer = builder.program.inputs[number]
-    whole = builder.scratch((ROWS, buffer.size + len(buffer.features)))
-    stored = View.whole(builder.inputs[number])
-    builder.emit("copy", whole.narrow(1, 0, buffer.size), stored if stored.batched else _repeated(stored))
-    builder.inputs[number] = whole.storage
-
+    """Fill in the features that follow an input's columns."""
+    buffer, whole = builder.program.inputs[number], View.whole(builder.inputs[number])
     for layer in _layers(builder.program, number):
-        terms = [term for element in layer for term in buffer.definition(element)]
-        target = whole.narrow(1, layer[0].offset, len(layer))
-        if pair := _as_product(terms, whole.storage, len(layer)):
-            _emit_product(target, *pair, terms[0].coefficients[0][1], builder)
+        runs = [
+            list(run) for _, run in itertools.groupby(layer, lambda e: [len(c) for _, c in buffer.feature(e).value])
+        ]
+        products = [_as_product(buffer, run, whole) for run in runs]
+        if len(runs) <= MOST_RUNS and all(products):
+            for product in filter(None, products):
+                _emit_product(*product, builder)
         else:
-            emit_polynomials(terms, builder, into=target)
+            terms = [term for element in layer for term in buffer.definition(element)]
+            emit_polynomials(terms, builder, into=whole.narrow(1, layer[0].offset, len(layer)))
         for element in layer:
             if buffer.feature(element).inverse_root:
                 builder.emit("inverse_root", view := whole.narrow(1, element.offset, 1), view)
@@ -91,23 +93,27 @@ def _layers(program: Program, number: int) -> list[list[Access]]:
     return kept[::-1]
 
 
-def _as_product(terms: Sequence[Term], storage: Storage, count: int) -> tuple[View, View] | None:
-    """Views of shape [rows, features, summands] whose product has these terms, as for a norm or a scaled vector."""
-    lengths = Counter(term.output for term in terms)
-    alike = len({term.coefficients for term in terms}) == len({*lengths.values()}) == 1 and len(lengths) == count
-    if not alike or any(len(term.factors) != 2 for term in terms):
+def _as_product(buffer: Buffer, run: Sequence[Access], whole: View) -> tuple[View, list[View], float] | None:
+    """A target, factors of shape [rows, features, summands] and a scale, as for a norm or for a scaled vector."""
+    values = [buffer.feature(element).value for element in run]
+    kinds = {(scale, len(columns), len(value)) for value in values for scale, columns in value}
+    if len(kinds) != 1 or not all(values):
         return None
-    positions = np.array([[factor.offset for factor in term.factors] for term in terms]).T.reshape(2, 1, count, -1)
-    left, right = (strided(storage, side) for side in positions)
-    return (left, right) if left and right else None
+    ((scale, degree, _),) = kinds
+    positions = np.array([[columns for _, columns in value] for value in values])
+    factors = [view for n in range(degree) if (view := strided(whole.storage, positions[None, :, :, n]))]
+    return (whole.narrow(1, run[0].offset, len(run)), factors, scale) if len(factors) == degree > 1 else None
 
 
-def _emit_product(target: View, left: View, right: View, scale: float, builder: Builder) -> None:
-    if left.shape[2] == 1:
-        return builder.emit("multiply", target, left.permute((0, 1)), right.permute((0, 1)), scale=scale)
-    builder.emit("multiply", products := builder.scratch(left.shape), left, right)
-    builder.emit("sum", target, products.permute((2, 0, 1)), scale=scale)
+def _emit_product(target: View, factors: Sequence[View], scale: float, builder: Builder) -> None:
+    if factors[0].shape[2] > 1:
+        _emit_factors(products := builder.scratch(factors[0].shape), factors, 1, builder)
+        builder.emit("sum", target, products.permute((2, 0, 1)), scale=scale)
+    else:
+        _emit_factors(target, [factor.permute((0, 1)) for factor in factors], scale, builder)
 
 
-def _repeated(row: View) -> View:
-    return row.permute([1]).broadcast([1], [0, 1], (ROWS, row.shape[1]))
+def _emit_factors(target: View, factors: Sequence[View], scale: float, builder: Builder) -> None:
+    builder.emit("multiply", target, *factors[:2], scale=scale)
+    for factor in factors[2:]:
+        builder.emit("multiply", target, target, factor)

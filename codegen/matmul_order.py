@@ -5,25 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from stp.codegen.matmul_steps import ROWS, Builder, Storage, View, volume
+from stp.codegen.matmul_builder import Builder
+from stp.codegen.matmul_costs import ELEMENT, INTERLEAVED_ELEMENT, MATRIX, MULTIPLY_ADD, SHORT_ELEMENT, VECTOR, per_row
+from stp.codegen.matmul_steps import ROWS, Storage, View, volume
 from stp.ir import Access, Term
 
 ROW = -1  # the label of the axis that runs over the block's rows
-
-# Nanoseconds on one Zen 5 core in float32, from timing torch's mul, mm and bmm on 64 rows. Only the ratios matter.
-ELEMENT = 0.1  # to read or write an element, along a long axis
-SHORT_ELEMENT = 0.5  # the same, where no axis fills a vector register
-INTERLEAVED_ELEMENT = 1.5  # to write a product with short axes innermost, and for BLAS to sum over those
-MULTIPLY_ADD = 0.02  # in a matrix product
-MATRIX = 60.0  # to start on one matrix of a batch; tiny ones instead take about 1 for each multiply-add
-VECTOR = 16  # the elements of a vector register
-TYPICAL_ROWS = 256  # work that does not depend on the row is spread over this many
 
 MAX_SPAN = 64  # the longest run of channel-free segments that is read as one
 MAX_WIDENED = 2**14  # the most coefficients that a term may have for it
@@ -54,6 +47,7 @@ class Product:
     right: Operand
     labels: tuple[int, ...]
     extents: dict[int, int]
+    transposed: bool  # whether the rows are innermost
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -74,6 +68,8 @@ class Product:
     @cached_property
     def has_matrices(self) -> bool:
         """False if there is a vector for each channel: elementwise operations are faster for those."""
+        if self.transposed and ROW in self.stacked:
+            return False
         has_vector = any(set(side.labels) <= {*self.stacked, *self.summed} for side in (self.left, self.right))
         return not (has_vector and set(self.stacked) - {ROW})
 
@@ -86,11 +82,8 @@ class Product:
         """Estimated nanoseconds for each row."""
         extents = self.extents.values()
         if not self.is_matmul:
-            return (
-                per_row(extents)
-                * (ELEMENT if max(extents, default=1) >= VECTOR else SHORT_ELEMENT)
-                * (2 + bool(self.summed))
-            )
+            is_long = max(extents, default=1) >= VECTOR or (self.transposed and ROW in self.extents)
+            return per_row(extents) * (ELEMENT if is_long else SHORT_ELEMENT) * (2 + bool(self.summed))
         work, traffic = per_row(extents), sum(per_row(n.shape) for n in (self, self.left.node, self.right.node))
         starts = min(work, MATRIX * per_row([self.extents[label] for label in self.stacked]))
         return MULTIPLY_ADD * work + ELEMENT * traffic + starts
@@ -98,7 +91,7 @@ class Product:
     @cached_property
     def interleaved(self) -> float:
         """For each row, the elements of elementwise products that a matrix product sums along short axes."""
-        if not self.is_matmul or not all(0 < self.extents[label] < VECTOR for label in self.summed):
+        if self.transposed or not self.is_matmul or not all(0 < self.extents[label] < VECTOR for label in self.summed):
             return 0
         nodes = self.left.node, self.right.node
         return sum(per_row(node.shape) for node in nodes if isinstance(node, Product) and not node.is_matmul)
@@ -137,12 +130,6 @@ def order_products(terms: Sequence[Term], builder: Builder) -> list[Write]:
     graph.sharers = graph.candidates
     graph.candidates = defaultdict(set)
     return [graph.add(network) for network in networks]
-
-
-def per_row(shape: Iterable[int]) -> float:
-    """The number of elements that each row accounts for."""
-    count = math.prod(shape)
-    return -count if count < 0 else count / TYPICAL_ROWS
 
 
 def _storages(term: Term, builder: Builder) -> list[Storage]:
@@ -248,7 +235,8 @@ class _Graph:
         key = left.node, first, right.node, second, own
         if key not in self.nodes:
             renamed = {names[label]: extents[label] for label in labels}
-            self._remember(key, Product(Operand(left.node, first), Operand(right.node, second), own, renamed))
+            sides = Operand(left.node, first), Operand(right.node, second)
+            self._remember(key, Product(*sides, own, renamed, self.builder.transposed))
         return Operand(self.nodes[key], result)
 
     def _cheapest(self, network: _Network) -> Operand:
@@ -293,7 +281,7 @@ class _Graph:
 def _view(access: Access, storage: Storage, extents: dict[int, int]) -> tuple[View, tuple[int, ...]]:
     """An access as a view with its axes in the order of memory, and their labels."""
     modes = sorted((m for m, stride in enumerate(access.strides) if stride), key=lambda m: -access.strides[m])
-    axes = [(ROW, ROWS, storage.size)] * storage.batched + [(m, extents[m], access.strides[m]) for m in modes]
+    axes = [(ROW, ROWS, storage.row_stride)] * storage.batched + [(m, extents[m], access.strides[m]) for m in modes]
     labels, shape, strides = (tuple(axis[field] for axis in axes) for field in range(3))
     return View(storage, access.offset, shape, strides), labels
 

@@ -14,7 +14,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from stp.codegen.matmul_steps import ROWS, Builder, Storage, View, strided
+from stp.codegen.matmul_builder import Builder
+from stp.codegen.matmul_steps import ROWS, Storage, View, strided
 from stp.ir import Access, Term
 
 Monomial = tuple[int, ...]  # the slots of its factors

@@ -14,13 +14,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stp.codegen.matmul_order import Leaf, Node, Product, Write, per_row
-from stp.codegen.matmul_steps import ROWS, Builder, View, strided, volume
+from stp.codegen.matmul_builder import Builder
+from stp.codegen.matmul_costs import per_row
+from stp.codegen.matmul_order import Leaf, Node, Product, Write
+from stp.codegen.matmul_steps import ROWS, View, strided, volume
 
 STACK, FREE, SUMMED = range(3)  # the axes of an operand as a stack of matrices
 Axes = tuple[tuple[int, ...], ...]
 
 SMALL = 256  # moving this many elements of each of 64 rows takes about as long as one torch call
+SHORT_SUM = 3  # so few products are added one by one, which spares writing them all
 SMALL_GATHER = 24  # a CPU gathers about four times slower than it copies, so only such short pieces gain
 
 
@@ -116,8 +119,8 @@ def _siblings(roots: Sequence[Node]) -> dict[Node, dict[Node, Pair]]:
 
 def _as_matrices(view: View | None) -> View | None:
     """The stack of matrices, if BLAS can use it where it lies."""
-    if view is None:
-        return None
+    if view is None or view.storage.transposed:  # its rows are contiguous, and are never the stack
+        return view
     for inner, outer in (2, 1), (1, 2):
         length, strides = view.shape[inner], list(view.strides)
         if length == 1 or (length > 0 and strides[inner] == 1):
@@ -161,7 +164,13 @@ class _Emitter:
         """Where rows and components do not merge into one axis, a matrix for each component avoids all copies."""
         pair = pair.swapped() if pair.right.shape[FREE] < 0 else pair
         (stacked, free, summed), (_, own, other) = pair.left.axes, pair.axes
-        if not isinstance(pair.left.node, Leaf) or stacked or len(free) < 2 or pair.left.shape[FREE] > 0:
+        if (
+            self.builder.transposed
+            or not isinstance(pair.left.node, Leaf)
+            or stacked
+            or len(free) < 2
+            or pair.left.shape[FREE] > 0
+        ):
             return False
         source = pair.left.node.view
         left = _as_matrices(source.merge([free[1:], free[:1], summed]))
@@ -217,7 +226,11 @@ class _Emitter:
         labels = node.summed + node.labels
         shape = [node.extents[label] for label in labels]
         sides = [self._place(side.node).broadcast(side.labels, labels, shape) for side in (node.left, node.right)]
-        if node.summed:
+        if self.builder.transposed and len(node.summed) == 1 and 0 < shape[0] <= SHORT_SUM and target.batched:
+            parts = ([side.narrow(0, n, 1).permute(range(1, len(shape))) for side in sides] for n in range(shape[0]))
+            for n, part in enumerate(parts):
+                self.builder.emit("multiply", target, *part, scale=scale, adds=n > 0)
+        elif node.summed:
             self.builder.emit("multiply", products := self._elementwise_scratch(shape), *sides)
             self.builder.emit("sum", target, products, scale=scale)
         else:
@@ -231,7 +244,11 @@ class _Emitter:
 
     def _matmul(self, target: View, left: View, right: View, scale: float = 1.0) -> None:
         # BLAS is fastest when the result's rows are contiguous, and when a vector is a row.
-        if target.shape[1] != 1 and (target.shape[2] == 1 or target.strides[1] < target.strides[2]):
+        if target.storage.transposed:
+            swaps = target.shape[1] < 0
+        else:
+            swaps = target.shape[1] != 1 and (target.shape[2] == 1 or target.strides[1] < target.strides[2])
+        if swaps:
             target, left, right = target.permute((0, 2, 1)), right, left
         views = [_as_matrices(view) or view for view in (target, left, right.permute((0, 2, 1)))]
         if target.shape[STACK] == 1:
@@ -257,7 +274,7 @@ class _Emitter:
                 return found
 
         result = self.builder.scratch(shape, _memory_order(pieces[0], views[0], shape))
-        start, small = 0, SMALL if self.builder.on_gpu else SMALL_GATHER
+        start, small = 0, SMALL if self.builder.on_gpu else 0 if result.storage.transposed else SMALL_GATHER
         for storage, members in itertools.groupby(zip(pieces, views, strict=True), lambda m: m[1] and m[1].storage):
             run = list(members)
             extent = sum(piece.shape[axis] for piece, _ in run)

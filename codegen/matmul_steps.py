@@ -5,13 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-
-from stp.ir import Buffer, Indexed, Program, Shared
 
 # Plans do not know the batch size, so the extent -k stands for k times the rows of the block.
 ROWS = -1
@@ -30,6 +28,11 @@ class Storage:
     number: int
     size: int
     batched: bool  # whether each row of the block has its own `size` elements
+    transposed: bool = False  # whether the rows are innermost; its views then describe a block of one row
+
+    @property
+    def row_stride(self) -> int:
+        return 1 if self.transposed else self.size
 
     def __str__(self) -> str:
         return f"{self.kind}{self.number}"
@@ -44,7 +47,7 @@ class View:
 
     @staticmethod
     def whole(storage: Storage) -> View:
-        return View(storage, 0, (ROWS if storage.batched else 1, storage.size), (storage.size, 1))
+        return View(storage, 0, (ROWS if storage.batched else 1, storage.size), (storage.row_stride, 1))
 
     @property
     def batched(self) -> bool:
@@ -66,6 +69,14 @@ class View:
         steps = np.ix_(*(np.arange(abs(n)) * stride for n, stride in zip(self.shape, self.strides, strict=True)))
         return np.asarray(sum(steps, np.int64(self.offset)))
 
+    def sized(self, rows: int) -> tuple[list[int], Sequence[int], int]:
+        """The shape, strides and offset in a block of this many rows."""
+        shape = [extent if extent >= 0 else -extent * rows for extent in self.shape]
+        if not self.storage.transposed:
+            return shape, self.strides, self.offset
+        strides = [stride * rows if n >= 0 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        return shape, strides, self.offset * rows
+
     def permute(self, axes: Sequence[int]) -> View:
         return View(self.storage, self.offset, tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes))
 
@@ -80,9 +91,9 @@ class View:
 
     def merge(self, groups: Groups) -> View | None:
         """Make one axis of each group of axes, if their strides allow it."""
-        groups = [[axis for axis in group if self.shape[axis] != 1] for group in groups]
+        groups = [self._nested((axis for axis in group if self.shape[axis] != 1), self.shape) for group in groups]
         for outer, inner in itertools.chain.from_iterable(map(itertools.pairwise, groups)):
-            if self.strides[outer] != self.strides[inner] * self.shape[inner]:
+            if self.strides[outer] != self.strides[inner] * abs(self.shape[inner]):
                 return None
         shape = tuple(math.prod(self.shape[axis] for axis in group) for group in groups)
         return View(self.storage, self.offset, shape, tuple(self.strides[g[-1]] if g else 1 for g in groups))
@@ -91,14 +102,18 @@ class View:
         """The inverse of `merge`."""
         strides = [0] * len(shape)
         for group, stride in zip(groups, self.strides, strict=True):
-            for axis in reversed(group):
-                strides[axis], stride = stride, stride * shape[axis]
+            for axis in reversed(self._nested(group, shape)):
+                strides[axis], stride = stride, stride * abs(shape[axis])
         return View(self.storage, self.offset, tuple(shape), tuple(strides))
+
+    def _nested(self, group: Iterable[int], shape: Sequence[int]) -> list[int]:
+        """The axes of a group, from the outermost to the innermost."""
+        return sorted(group, key=lambda axis: self.storage.transposed and shape[axis] < 0)
 
     def __str__(self) -> str:
         extents = [str(n) if n >= 0 else "n" if n == ROWS else f"{-n}n" for n in self.shape]
         axes = ", ".join(f"{extent}:{stride}" for extent, stride in zip(extents, self.strides, strict=True))
-        return f"{self.storage}{f'+{self.offset}' if self.offset else ''}[{axes}]"
+        return f"{self.storage}{'.T' * self.storage.transposed}{f'+{self.offset}' if self.offset else ''}[{axes}]"
 
 
 # What each operation computes from its sources. The runtime has a function for each.
@@ -131,6 +146,11 @@ class Step:
     def views(self) -> tuple[View, ...]:
         return (self.target, *self.sources)
 
+    @property
+    def sums_rows(self) -> bool:
+        """Whether it is a matrix product that sums over the rows."""
+        return self.operation == "matmul" and self.sources[0].shape[-1] < 0
+
     def __str__(self) -> str:
         scale = "" if self.scale == 1 else f"{self.scale:.6g} * "
         value = OPERATIONS[self.operation].format(
@@ -139,105 +159,11 @@ class Step:
         return f"{self.target} {'+=' if self.accumulate else '='} {scale}{value}"
 
 
-class Builder:
-    """Collects a plan's steps, and knows which parts of the outputs have been written."""
-
-    def __init__(self, program: Program, on_gpu: bool) -> None:
-        self.program, self.on_gpu = program, on_gpu
-        self.constants: list[NDArray] = []
-        self.setup: list[Step] = []  # steps that are the same for every block
-        self.steps: list[Step] = []
-        self._numbers = itertools.count()
-        self._varying: set[Storage] = set()
-        self._stored = [self._storage("input", n, buffer) for n, buffer in enumerate(program.inputs)]
-        self.inputs = list(self._stored)
-        self.outputs = [self._storage("output", n, buffer) for n, buffer in enumerate(program.outputs)]
-        self._written = {storage: np.zeros(storage.size, bool) for storage in self.outputs if storage.batched}
-        self._assigned = {storage: written.copy() for storage, written in self._written.items()}
-        self.one = self.constant(np.ones(()))
-
-    def _storage(self, kind: Literal["input", "output"], number: int, buffer: Buffer) -> Storage:
-        """An indexed buffer's rows pass through scratch, a block at a time."""
-        if isinstance(buffer.rows, Indexed):
-            return self.scratch((ROWS, buffer.size)).storage
-        return Storage(kind, number, buffer.size, not isinstance(buffer.rows, Shared))
-
-    def scratch(self, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
-        """New memory. The rows are outermost, and the other axes lie in this order."""
-        storage = Storage("scratch", next(self._numbers), volume(shape), math.prod(shape) < 0)
-        order = sorted(range(len(shape)) if order is None else order, key=lambda axis: shape[axis] >= 0)
-        return View(storage, 0, (math.prod(shape),), (1,)).split([order], shape)
-
-    def constant(self, array: NDArray) -> View:
-        storage = Storage("constant", len(self.constants), array.size, batched=False)
-        self.constants.append(array.ravel())
-        return View(storage, 0, (array.size,), (1,)).split([range(array.ndim)], array.shape)
-
-    def emit(self, operation: str, target: View, *sources: View, scale: float = 1.0) -> None:
-        """Add a step. It sets scratch, and adds to what earlier steps left in an output."""
-        is_output = target.storage in self.outputs
-        step = Step(operation, target, sources, scale, is_output and not self._claim(target))
-        if is_output or any(view.batched or view.storage in self._varying for view in step.views):
-            self._varying.add(target.storage)
-            self.steps.append(step)
-        else:
-            self.setup.append(step)
-
-    def _claim(self, target: View) -> bool:
-        """Note a write to an output, and say whether it is the first to all of its elements."""
-        if not target.batched:
-            return False
-        positions, written = target.positions(), self._written[target.storage]
-        first = not written[positions].any()
-        written[positions] = True
-        self._assigned[target.storage][positions] |= first
-        return first
-
-    def gather(self, target: View, storage: Storage, positions: NDArray[np.int64]) -> None:
-        """Fill `target`, whose first axis is the rows or has extent one, from these positions of a storage's rows."""
-        repeated = (0,) * (positions.ndim - 2)
-        source = View(storage, 0, (*target.shape[:-1], storage.size), (storage.size * storage.batched, *repeated, 1))
-        table = self.constant(positions)
-        self.emit("gather", target, source, replace(table, shape=target.shape, strides=(0, *table.strides[1:])))
-
-    def scatter(self, storage: Storage, positions: NDArray[np.int64], source: View, scale: float = 1.0) -> None:
-        """Add `source`, whose first axis is the rows or has extent one, to these positions of an output's rows."""
-        groups = [[0], range(1, len(source.shape))]
-        if (flat := source.merge(groups)) is None:
-            self.emit("copy", packed := self.scratch(source.shape), source)
-            return self.scatter(storage, positions, packed, scale)
-        if storage.batched:
-            self._written[storage][positions] = True
-        self.steps.append(Step("scatter", View.whole(storage), (flat, self.constant(positions.ravel())), scale, True))
-
-    def finish(self) -> list[Step]:
-        """The steps of a block, with the clearing of outputs and the traffic of indexed buffers added."""
-        before, after = [], []
-        used = {view.storage for step in self.steps for view in step.views}
-        for storage, assigned in self._assigned.items():
-            unset = np.flatnonzero(~assigned)
-            if unset.size and (storage in used or storage.kind == "output"):
-                before.append(Step("zero", View.whole(storage).narrow(1, int(unset[0]), int(np.ptp(unset)) + 1)))
-        for number, (buffer, storage) in enumerate(zip(self.program.inputs, self._stored, strict=True)):
-            if isinstance(buffer.rows, Indexed) and storage in used:
-                before.append(Step("gather_rows", View.whole(storage), _indexed("input", number, buffer.rows)))
-        for number, (buffer, storage) in enumerate(zip(self.program.outputs, self.outputs, strict=True)):
-            if isinstance(buffer.rows, Indexed) and storage in used:
-                target, index = _indexed("output", number, buffer.rows)
-                after.append(Step("scatter_rows", target, (View.whole(storage), index), accumulate=True))
-        return before + self.steps + after
-
-
-def _indexed(kind: Literal["input", "output"], number: int, rows: Indexed) -> tuple[View, View]:
-    """An indexed buffer, which has no axes here because steps take all of it, and the block's part of its index."""
-    return View(Storage(kind, number, 0, False), 0, (), ()), View(
-        Storage("index", rows.index, 1, True), 0, (ROWS,), (1,)
-    )
-
-
 def strided(storage: Storage, positions: NDArray[np.int64]) -> View | None:
     """The view with these positions, if they are evenly spaced. Their first axis, of length one, is for the rows."""
     offset = int(positions.flat[0])
     strides = [int(positions.take(min(1, n - 1), axis).flat[0]) - offset for axis, n in enumerate(positions.shape)]
-    view = View(storage, offset, (ROWS if storage.batched else 1, *positions.shape[1:]), (storage.size, *strides[1:]))
+    view = View(
+        storage, offset, (ROWS if storage.batched else 1, *positions.shape[1:]), (storage.row_stride, *strides[1:])
+    )
     return view if min(strides) >= 0 and np.array_equal(view.positions(), positions) else None

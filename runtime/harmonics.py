@@ -69,7 +69,8 @@ class SphericalHarmonics(Layer):
             self.normalize = vars(self).pop("normalize")
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.compiled(x)
+        compiled: Any = self._modules["compiled"]  # few vectors take less time than the way through a submodule
+        return compiled.forward(x)
 
     def operands(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         return (x,)

@@ -1,5 +1,6 @@
 import itertools
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from stp.codegen.device import DEVICES, MIB
-from stp.codegen.matmul import plan_matmul
+from stp.codegen.matmul import arrange, plan_matmul
 from stp.codegen.matmul_steps import volume
 from stp.derivatives import vjp
 from stp.descriptors.harmonic_recurrence import HarmonicRecurrence
@@ -23,6 +24,7 @@ from stp.interpret import interpret
 from stp.ir import BATCHED, SHARED, Access, Buffer, Indexed, Program, Sizes, Term
 from stp.lower import lower
 from stp.passes import flatten, normalize
+from stp.runtime import matmul
 from stp.runtime.matmul import MatmulRunner
 from tests.programs import random_call, random_program
 
@@ -57,6 +59,8 @@ def flattened(program):
 
 def run(plan, inputs, sizes, indices, device, dtype=torch.float64):
     """Inputs lie at an offset between NaNs, and must come back unchanged."""
+    for scratch in itertools.chain(*matmul._IDLE.values()):
+        scratch[: plan.scratch(min(plan.block, sizes.batch))] = torch.nan
     padded = [torch.tensor(np.r_[np.nan, x.ravel(), np.nan], dtype=dtype, device=device) for x in inputs]
     before = [tensor.clone() for tensor in padded]
     tensors = [tensor[1:-1].view(x.shape) for tensor, x in zip(padded, inputs, strict=True)]
@@ -70,11 +74,12 @@ def run(plan, inputs, sizes, indices, device, dtype=torch.float64):
 def check(program, device, seed=0, batch=7, target=CPU, block=3):
     """Compare with the interpreter, and return the size of the expected result."""
     inputs, sizes, indices = random_call(program, seed, batch)
-    plan = replace(plan_matmul(program, target, 8), block=block, depth=2)
     expected = interpret(program, inputs, sizes, indices)
-    for found, wanted in zip(run(plan, inputs, sizes, indices, device), expected, strict=True):
-        np.testing.assert_allclose(found, wanted, rtol=1e-10, atol=1e-10, strict=True)
-    assert plan.source().count("\n") >= len(plan.steps)
+    for transposed in {False, target == CPU}:
+        plan = replace(arrange(program, target, 8, transposed), block=block, depth=1)
+        for found, wanted in zip(run(plan, inputs, sizes, indices, device), expected, strict=True):
+            np.testing.assert_allclose(found, wanted, rtol=1e-10, atol=1e-10, strict=True)
+        assert plan.source().count("\n") >= len(plan.steps) and plan.nanoseconds >= 0
     return sum(np.abs(wanted).sum() for wanted in expected)
 
 
@@ -212,7 +217,7 @@ def test_intermediates_are_bounded(target, budget):
 
 def test_memory_does_not_grow_with_the_batch():
     program = program_of(FAMILIES["channelwise"]("ir_mul")).with_rows([SHARED, Indexed(0), Indexed(1)], [Indexed(1)])
-    plan = replace(plan_matmul(program, CPU, 8), block=100)
+    plan = replace(plan_matmul(program, CPU, 8), block=100, lasting=0)
     runner = MatmulRunner(plan, torch.device("cpu"), torch.float64)
     inputs, sizes, indices = random_call(program, 0, batch=3000)
     arguments = [torch.tensor(x) for x in inputs], [torch.tensor(index, dtype=torch.int32) for index in indices]
@@ -293,6 +298,7 @@ def test_features_that_are_left_out_are_never_read(degrees, device):
 
 def test_norms_and_scaled_copies_need_no_table():
     assert "polynomials" not in operations(plan_matmul(normalized_harmonics([0, 1]), CPU, 4))
+    assert operations(plan_matmul(gradient(normalized_harmonics([0, 1])), CPU, 4))["polynomials"] == 1
     assert operations(plan_matmul(normalized_harmonics([0, 1, 2, 3]), CPU, 4))["polynomials"] == 1
 
 
@@ -307,7 +313,7 @@ def test_a_norm_vanishes_only_when_its_square_is_not_a_normal_number(dtype, devi
 def test_a_cpu_couples_before_it_meets_the_channels():
     """An outer product of channels and harmonics would be written, and summed, along axes of length 3 or 4."""
     program = program_of(full_tensor_product("32x0e+32x0o+32x1e+32x1o", "0e+1o", ["0e", "0o", "1e", "1o"]))
-    steps = plan_matmul(program, CPU, 4).steps
+    steps = arrange(program, CPU, 4, transposed=False).steps
     assert {step.target.storage.kind for step in steps if step.operation == "multiply"} == {"output"}
 
 
@@ -328,3 +334,48 @@ def test_float32_gradient_of_one_species_over_many_rows(device):
     (found,) = run(replace(plan_matmul(program, CPU, 4), block=16), inputs, sizes, indices, device, torch.float32)
     (expected,) = interpret(program, inputs, sizes, indices)
     assert np.linalg.norm(found - expected) < 4e-7 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("block", [20, 100, 10_000])
+def test_float32_gradient_of_a_shared_vector_is_as_precise_as_a_plain_sum(block):
+    term = Term(Access(0, 0, (1, 0)), (Access(0, 0, (0, 1)), Access(1, 0, (1, 100))), (100, 5), (((), 1.0),))
+    program = normalize(Program((Buffer(5), Buffer(500)), (Buffer(100, SHARED),), (term,)))
+    inputs, sizes, _ = random_call(program, 0, batch=10_000)
+    inputs = [x.astype(np.float32).astype(np.float64) for x in inputs]
+    plan = replace(plan_matmul(program, CPU, 4), block=block)
+    (found,) = run(plan, inputs, sizes, [], torch.device("cpu"), torch.float32)
+    (expected,) = interpret(program, inputs, sizes)
+    assert np.linalg.norm(found - expected) < 3e-7 * np.linalg.norm(expected)
+
+
+def test_only_a_cpu_puts_the_rows_innermost_and_only_for_short_axes():
+    narrow = program_of(fully_connected_tensor_product("8x1o+8x1e", SH, "8x1o+8x1e"), SHARED)
+    wide = program_of(channelwise_tensor_product(WIDE, SH, layout="ir_mul"))
+    assert plan_matmul(narrow, CPU, 4).transposed and plan_matmul(gradient(narrow), CPU, 4).transposed
+    assert not plan_matmul(narrow, GPU, 4).transposed and not plan_matmul(wide, CPU, 4).transposed
+
+
+def test_threads_and_runners_share_scratch_but_never_at_once():
+    def task(runner, seed):
+        inputs, sizes, _ = random_call(runner.plan.program, seed, batch=200 + seed % 6)
+        (found,) = runner([torch.tensor(x) for x in inputs], [], sizes)
+        return found, interpret(runner.plan.program, inputs, sizes)[0]
+
+    programs = (program_of(FAMILIES[family]("mul_ir")) for family in ("channelwise", "harmonics", "full"))
+    runners = [MatmulRunner(plan_matmul(program, CPU, 8), torch.device("cpu"), torch.float64) for program in programs]
+    runners[0].idle.clear()
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(task, runners * 20, range(60)))
+    for found, expected in results:
+        assert np.abs(expected).max() > 0.1
+        np.testing.assert_allclose(found, expected, atol=1e-10)
+    assert 1 <= len(runners[1].idle) <= 4
+
+
+def test_scratch_larger_than_the_cache_is_not_kept():
+    program = program_of(FAMILIES["channelwise"]("mul_ir"))
+    plan = replace(plan_matmul(program, CPU, 8), lasting=10)
+    inputs, sizes, _ = random_call(program, 0, batch=5)
+    (found,) = run(plan, inputs, sizes, [], torch.device("cpu"))
+    np.testing.assert_allclose(found, interpret(program, inputs, sizes)[0])
+    assert not matmul._IDLE[torch.float64, 10]

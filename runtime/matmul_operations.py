@@ -1,0 +1,171 @@
+"""The torch calls behind each operation of a matmul plan. All take a scale, whether to add, a target and sources."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from stp.codegen.matmul import MatmulPlan
+from stp.codegen.matmul_polynomials import PADDING
+from stp.codegen.matmul_steps import Step, View
+
+_SUBNORMAL = {dtype: torch.finfo(dtype).tiny * (1 - torch.finfo(dtype).eps) for dtype in (torch.float32, torch.float64)}
+
+
+def function(step: Step, plan: MatmulPlan) -> Callable[..., None]:
+    if step.sums_rows:
+        return partial(_long_matmul, plan.depth_of(step), step.scale, step.accumulate)
+    if step.operation == "sum":
+        axes = tuple(range(len(step.sources[0].shape) - len(step.target.shape)))
+        return partial(_sum, axes, step.scale, step.accumulate)
+    return partial(_OPERATIONS[step.operation], step.scale, step.accumulate)
+
+
+class Table:
+    """The scratch of a `polynomials` step. It lies slot by slot, so that each call runs along rows and channels."""
+
+    def __init__(self, step: Step, memory: Tensor, rows: int, transposed: bool) -> None:
+        self.rows, self.transposed, width = rows, transposed, rows * step.sources[0].shape[2]
+        pitch = _padded(width)
+        self.slots = memory.as_strided((memory.numel() // pitch, pitch), (pitch, 1))
+        self.loads, self.rounds, filled = [], [], 0
+        for stage in step.sources[4:]:
+            if len(stage.shape) > 1:
+                count = stage.shape[1]
+                self.loads.append(self.slots[filled:].as_strided(*self.by_row(stage)))
+                self.padding = self.slots[: filled + count, width:] if pitch > width else None
+            else:
+                count = stage.shape[0] // 2
+                factors = self.slots[filled : filled + 2 * count]
+                self.rounds.append((self.slots[:filled], factors, *factors.chunk(2)))
+            filled += count
+        self.sums = self.by_row(step.target)
+
+    def by_row(self, view: View) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shape and strides of slots as [rows, slots, *channels]."""
+        row, *channels = (math.prod(view.shape[axis:]) for axis in range(2, len(view.shape) + 1))
+        if self.transposed:
+            row, channels = 1, [stride * self.rows for stride in channels]
+        return (self.rows, *view.shape[1:]), (row, self.slots.shape[1], *channels)
+
+
+def _padded(width: int) -> int:
+    """A table's width: one of few, and no large power of two, at which all slots would compete for one cache set.
+
+    On the CPU, embedding_bag compiles code for each width that it meets and keeps it: 0.8 MB at a width of 4,000.
+    """
+    step = 1 << max(0, (width // (2 * PADDING)).bit_length() - 1)
+    return width + -width % step + (16 if step >= 16 else 0)
+
+
+def _zero(scale: float, accumulate: bool, target: Tensor) -> None:
+    target.zero_()
+
+
+def _copy(scale: float, accumulate: bool, target: Tensor, source: Tensor) -> None:
+    if accumulate:
+        target.add_(source, alpha=scale)
+    elif scale == 1:
+        target.copy_(source)
+    else:
+        torch.mul(source, scale, out=target)
+
+
+def _sum(axes: tuple[int, ...], scale: float, accumulate: bool, target: Tensor, source: Tensor) -> None:
+    if accumulate or scale != 1:
+        _copy(scale, accumulate, target, source.sum(axes))
+    else:
+        torch.sum(source, axes, out=target)
+
+
+def _multiply(scale: float, accumulate: bool, target: Tensor, left: Tensor, right: Tensor) -> None:
+    if accumulate:
+        target.addcmul_(left, right, value=scale)
+    else:
+        torch.mul(left, right, out=target)
+        if scale != 1:
+            target.mul_(scale)
+
+
+def _inverse_root(scale: float, accumulate: bool, target: Tensor, source: Tensor) -> None:
+    torch.threshold(source, _SUBNORMAL[source.dtype], math.inf, out=target)
+    if target.is_cpu:
+        target.rsqrt_()
+    else:  # where that is an approximation
+        target.sqrt_().reciprocal_()
+
+
+def _matmul(scale: float, accumulate: bool, target: Tensor, left: Tensor, right: Tensor) -> None:
+    beta = int(accumulate)
+    if target.dim() == 3:
+        target.baddbmm_(left, right, beta=beta, alpha=scale)
+    # cuBLASLt, which adds to a matrix, rejects the arbitrary stride that an axis of length one may have.
+    elif accumulate and target.shape[0] == 1:
+        target[0].addmv_(right.T, left[0], alpha=scale)
+    elif accumulate and target.shape[1] == 1:
+        target[:, 0].addmv_(left, right[:, 0], alpha=scale)
+    else:
+        target.addmm_(left, right, beta=beta, alpha=scale)
+
+
+def _long_matmul(depth: int, scale: float, accumulate: bool, target: Tensor, left: Tensor, right: Tensor) -> None:
+    parts = left.shape[-1] // depth
+    if parts < 2 and target.is_cpu and 1 in target.shape[-2:]:  # BLAS would round the total so far at every row
+        return _copy(scale, accumulate, target, torch.matmul(left, right, out=target.new_empty(target.shape)))
+    if parts < 2:
+        return _matmul(scale, accumulate, target, left, right)
+    stop = parts * depth
+    lefts = left[..., :stop].unflatten(-1, (parts, depth)).movedim(-2, 0)
+    rights = right[..., :stop, :].unflatten(-2, (parts, depth)).movedim(-3, 0)
+    sums = torch.matmul(lefts, rights, out=target.new_empty(parts, *target.shape))
+    _matmul(1, True, sums[0], left[..., stop:], right[..., stop:, :])
+    _sum((0,), scale, accumulate, target, sums)
+
+
+def _gather(scale: float, accumulate: bool, target: Tensor, source: Tensor, positions: Tensor) -> None:
+    torch.gather(source, -1, positions, out=target)
+
+
+def _scatter(scale: float, accumulate: bool, target: Tensor, source: Tensor, positions: Tensor) -> None:
+    target.scatter_add_(1, positions.expand_as(source), source if scale == 1 else source * scale)
+
+
+def _gather_rows(scale: float, accumulate: bool, target: Tensor, source: Tensor, index: Tensor) -> None:
+    torch.index_select(source, 0, index, out=target)
+
+
+def _scatter_rows(scale: float, accumulate: bool, target: Tensor, source: Tensor, index: Tensor) -> None:
+    target.index_add_(0, index, source)
+
+
+def _polynomials(scale: float, accumulate: bool, target: Tensor, table: Table, *sources: Tensor) -> None:
+    summands, starts, weights, *stages = sources
+    for slots, stage in zip(table.loads, stages, strict=False):
+        slots.copy_(stage)
+    if table.padding is not None:
+        table.padding.zero_()
+    for (known, factors, first, second), chosen in zip(table.rounds, stages[len(table.loads) :], strict=True):
+        torch.index_select(known, 0, chosen, out=factors)
+        first.mul_(second)
+    sums = torch.embedding_bag(table.slots, summands, starts, per_sample_weights=weights)[0]
+    if sums.shape[0] > target.shape[1]:
+        sums = sums.view(target.shape[1], -1, sums.shape[1]).sum(1)
+    _copy(scale, accumulate, target, sums.as_strided(*table.sums))
+
+
+_OPERATIONS: dict[str, Callable[..., None]] = {
+    "zero": _zero,
+    "copy": _copy,
+    "multiply": _multiply,
+    "inverse_root": _inverse_root,
+    "matmul": _matmul,
+    "gather": _gather,
+    "scatter": _scatter,
+    "gather_rows": _gather_rows,
+    "scatter_rows": _scatter_rows,
+    "polynomials": _polynomials,
+}
