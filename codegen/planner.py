@@ -57,6 +57,11 @@ def many_rows(program: Program) -> int:
         for access, buffer in zip(term.accesses, program.buffers_of(term), strict=True)
     ):
         return 0
+    return rows_in_a_launch(program)
+
+
+def rows_in_a_launch(program: Program) -> int:
+    """The rows that a lane kernel gets through while the host makes another launch."""
     return FEW_PRODUCTS // max(1, sum(term.products for term in program.terms))
 
 

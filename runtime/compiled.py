@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stp.checks import choose
 from stp.codegen.plan import Plan
-from stp.codegen.planner import BACKENDS, plan
+from stp.codegen.planner import BACKENDS, plan, rows_in_a_launch
 from stp.ir import BATCHED, SHARED, Sizes, encode_rows
 from stp.lower import Recurrence, lower
 from stp.passes import normalize
@@ -63,6 +63,7 @@ class Compiled(torch.nn.Module):
         self.widths = [x.size for x in polynomial.inputs]
         self._outputs = len(polynomial.outputs)
         self._multiplies = self._routine.multiplies
+        self._least_grouped = rows_in_a_launch(self._routine.program) if self.backend == "auto" else 0
         self._shortcut: Shortcut | None = None
         _LIVE.add(self)
 
@@ -72,7 +73,17 @@ class Compiled(torch.nn.Module):
         return next(compiled for compiled in list(_LIVE) if compiled.text == text)
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = ("_routine", "text", "names", "_meanings", "widths", "_outputs", "_shortcut", "_multiplies")
+        derived = (
+            "_routine",
+            "text",
+            "names",
+            "_meanings",
+            "widths",
+            "_outputs",
+            "_shortcut",
+            "_multiplies",
+            "_least_grouped",
+        )
         return {key: value for key, value in super().__getstate__().items() if key not in derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -178,7 +189,7 @@ class Compiled(torch.nn.Module):
                     return known
             given.append(index)
             uses.append(use)
-            prepared.append(RowIndex.of(name, index, rows, use.group))
+            prepared.append(use.prepare(index, rows))
             if prepared[-1].tensor.device != tensors[0].device:
                 raise ValueError(
                     f"{name} is on {prepared[-1].tensor.device}, but the inputs are on {tensors[0].device}"
@@ -197,9 +208,11 @@ class Compiled(torch.nn.Module):
         # With nothing to scatter, the widest gathered input is grouped instead, if that repays the sorting: it lets
         # matrices reach tensor cores, and spares a gradient its atomic adds.
         gathered = {}
+        least = self._least_grouped if not torch.compiler.is_compiling() and plain_eager(tensors) else 0
         for n in sorted(gather, key=lambda position: -self.widths[position]):
-            repays = self._multiplies or (tensors[n].requires_grad and torch.is_grad_enabled())
-            use = IndexUse(f"the index of {self.names[n]}", n, group and repays and not prepared)
+            learns = tensors[n].requires_grad and torch.is_grad_enabled()
+            repays = group and not prepared and (learns or self._multiplies)
+            use = IndexUse(f"the index of {self.names[n]}", n, repays, 0 if learns else least)
             gathered[n] = number(use, gather[n], tensors[n].shape[0])
         batch, codes = prepared[0].length, []
         for position, x in enumerate(tensors):

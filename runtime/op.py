@@ -101,6 +101,8 @@ def _autograd(keys: Any, text: str, inputs: list[Tensor], indices: list[Tensor],
     reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
     if reverse or not forward:  # as neither is in an ordinary backward pass
         refuse_lost_derivatives(inputs)
+    if not (reverse and any(x.requires_grad for x in inputs)) and plain_eager([*inputs, *indices]):
+        return _real(text, inputs, indices, counts)  # as every call from a compiled graph is
 
     def below() -> list[Tensor]:
         with (

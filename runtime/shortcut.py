@@ -21,6 +21,11 @@ class IndexUse(NamedTuple):
     name: str
     gathered: int | None  # the position of the input that it points into, or None if it scatters
     group: bool
+    least: int = 0  # entries, below which grouping costs more than it saves
+
+    def prepare(self, index: Index, rows: int | None) -> RowIndex:
+        few = self.least and isinstance(index, Tensor) and index.numel() < self.least
+        return RowIndex.of(self.name, index, rows, self.group and not few)
 
 
 class Shortcut:
@@ -47,10 +52,11 @@ class Shortcut:
         if torch.is_grad_enabled() != self.gradients_enabled:
             return None
         indices, counts, batch = [], [], -1
-        for name, gathered, group in self.uses:
+        for use in self.uses:
+            gathered = use.gathered
             given, size = (scatter, rows) if gathered is None else (gather[gathered], inputs[gathered].shape[0])  # type: ignore[index]
             prepared = type(given) is RowIndex and size in (None, given.rows)
-            tensor, length, size = given if prepared else RowIndex.of(name, given, size, group)  # type: ignore
+            tensor, length, size = given if prepared else use.prepare(given, size)  # type: ignore
             if batch not in (-1, length) or tensor.device != self.device:
                 return None
             indices.append(tensor)

@@ -148,3 +148,10 @@ def test_bad_input():
     for kind, message, call in calls:
         with pytest.raises(kind, match=message):
             call()
+
+
+@pytest.mark.parametrize(("rows", "learns", "grouped"), [(10, False, False), (10, True, True), (10**5, False, True)])
+def test_few_rows_are_grouped_only_for_a_gradient(rows, learns, grouped):
+    module = stp.Linear("64x0e", "64x0e", species=4).requires_grad_(learns)
+    x, species = torch.empty(rows, 64), torch.zeros(rows, dtype=torch.long)
+    assert ("order" in module.source(x, species, device="h100")) == grouped
