@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from stp.codegen.emit_runs import named_buffers
 from stp.codegen.runs import Axis, constant_in_run
-from stp.codegen.source import Source, address, interleaved, load
+from stp.codegen.source import Source, address, along, interleaved, load
 from stp.codegen.tile_kernel import Coupled, Stacked, TileKernel
 from stp.ir import Indexed
 
@@ -106,7 +106,7 @@ class StackEmitter:
 
 
 def span(length: int, axis: int) -> str:
-    return f"tl.arange(0, {length}){'[None, :]' if axis else '[:, None]'}"
+    return f"tl.arange(0, {length}){along(axis, 2)}"
 
 
 def within(name: str, axis: Axis) -> list[str]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from stp.codegen.contractions import Contraction
 from stp.codegen.lane_groups import phases, schedule
-from stp.codegen.lane_kernel import LaneKernel
+from stp.codegen.lane_kernel import Group, LaneKernel
 from stp.codegen.lane_stages import HIGH_DEGREE
 from stp.codegen.lane_writes import Writers, separate
 from stp.codegen.matmul import plan_matmul
@@ -36,6 +36,10 @@ class Steps:
 
     def rows(self, access: Access) -> Rows:
         return self.buffers[access.buffer].rows
+
+    def scratch(self, size: int, rows: Rows) -> int:
+        self.buffers.append(Buffer(size, rows))
+        return len(self.buffers) - 1
 
     def matmul(self, terms: Sequence[Term], reason: str, over: Rows = BATCHED) -> None:
         program, inputs, outputs = self._extract(terms, over)
@@ -65,7 +69,7 @@ class Steps:
 
     def _transposed(self, terms: Sequence[Term], buffer: int, rows: Rows) -> list[Term]:
         moved, size, copies = relayout(terms, buffer, len(self.buffers))
-        self.buffers.append(Buffer(size, rows))
+        self.scratch(size, rows)
         self._lanes(copies, None, "puts an input's channels side by side", rows)
         return moved
 
@@ -102,7 +106,7 @@ class Steps:
                 terms = self._transposed(terms, buffer, rows)
             elif not self.target.deterministic:
                 terms, size, copies = relayout(terms, buffer, len(self.buffers))
-                self.buffers.append(Buffer(size, rows))
+                self.scratch(size, rows)
                 afterwards.append(([reverse(copy) for copy in copies], rows))
         self._lanes(terms, owner, reason)
         for copies, rows in afterwards:
@@ -123,18 +127,14 @@ class Steps:
         for number in contended:
             groups, scratch, added = separate(groups, number, program.outputs[number], owner)
             program = replace(program, outputs=(*program.outputs[:number], scratch, *program.outputs[number + 1 :]))
-            sums.append([_renumber(term, {0: len(self.buffers)}, {0: outputs[number]}) for term in added])
-            outputs[number] = len(self.buffers)
-            self.buffers.append(scratch if over == BATCHED else Buffer(scratch.size, over))
+            parts = self.scratch(scratch.size, scratch.rows if over == BATCHED else over)
+            sums.append([_renumber(term, {0: parts}, {0: outputs[number]}) for term in added])
+            outputs[number] = parts
         writers = Writers(program, owner, groups) if contended else writers
 
         started, spilled = self._started(outputs, over), owned(program, owner)
         if self.target.few_rows and not self.target.deterministic:  # atomic adds cost less than another launch
             started, spilled = started | {*spilled}, ()
-        moved = sum(b.size for b in (*program.inputs, *program.outputs) if isinstance(b.rows, Batched)) * self.itemsize
-        least = max([group.rows for group in groups], default=1)
-        while least * max(moved, 64) < LEAST_JOB_BYTES * sum(group.jobs for group in groups):
-            least *= 2
         kernel = LaneKernel(
             program=program,
             owner=owner,
@@ -146,18 +146,21 @@ class Steps:
             registers=registers,
             stages=1,
             groups=tuple(writers.with_atomics(started)),
-            least_rows=least,
+            least_rows=_least_rows(program, groups, self.itemsize),
         )
         if groups:
             self.steps.append(Step(kernel, tuple(inputs), tuple(outputs), reason, over))
         for added in sums:
-            source, rows = self.rows(added[0].factors[0]), self.rows(added[0].output)
-            index = rows.index if isinstance(rows, Indexed) and source == BATCHED else None
-            reason, copies = "adds partial sums in a fixed order", [len(term.coefficients) for term in added]
-            if max(copies) > MOST_COPIES or sum(copies) > MOST_PARTIAL_SUMS:
-                self.matmul(added, reason, source)
-            else:
-                self._lanes(added, index, reason, source, final=True)
+            self._add_up(added)
+
+    def _add_up(self, terms: Sequence[Term]) -> None:
+        source, rows = self.rows(terms[0].factors[0]), self.rows(terms[0].output)
+        index = rows.index if isinstance(rows, Indexed) and source == BATCHED else None
+        reason, copies = "adds partial sums in a fixed order", [len(term.coefficients) for term in terms]
+        if max(copies) > MOST_COPIES or sum(copies) > MOST_PARTIAL_SUMS:
+            self.matmul(terms, reason, source)
+        else:
+            self._lanes(terms, index, reason, source, final=True)
 
     def _started(self, outputs: Sequence[int], over: Rows) -> frozenset[int]:
         """Which outputs may hold a value already. Shared ones do not count: each run writes a partial sum."""
@@ -181,6 +184,15 @@ class Steps:
         ]
         numbers = [{buffer: n for n, buffer in enumerate(side)} for side in (inputs, outputs)]
         return Program(sides[0], sides[1], tuple(_renumber(term, *numbers) for term in terms)), inputs, outputs
+
+
+def _least_rows(program: Program, groups: Sequence[Group], itemsize: int) -> int:
+    """Of a run, for its jobs to be worth starting."""
+    moved = sum(b.size for b in (*program.inputs, *program.outputs) if isinstance(b.rows, Batched)) * itemsize
+    least = max([group.rows for group in groups], default=1)
+    while least * max(moved, 64) < LEAST_JOB_BYTES * sum(group.jobs for group in groups):
+        least *= 2
+    return least
 
 
 def _buffers_of(terms: Sequence[Term]) -> list[int]:

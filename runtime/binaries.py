@@ -55,7 +55,7 @@ def binaries(requests: Sequence[Request]) -> list[Any]:
 
     with own_files() as folder:
         target, device = driver.active.get_current_target(), driver.active.get_current_device()
-        names = [cache.key(_toolchain(target), *request) for request in requests]
+        names = [cache.key(_toolchain(target), *request, _options(request)) for request in requests]
         new = {name: request for name, request in zip(names, requests, strict=True) if (name, device) not in _loaded}
         files = {name: cache.read(name) for name in new}
         if missing := {name: request for name, request in new.items() if files[name] is None}:
@@ -127,7 +127,8 @@ def _toolchain(target: Any) -> list[Any]:
         backend.parse_options({}).hash(),
         sorted(libtriton.get_cache_invalidating_env_vars().items()),
     )
-    return [triton.__version__, library.st_size, int(library.st_mtime), target.backend, *settings]
+    linker = Path(linking.__file__).read_text(encoding="utf-8")
+    return [triton.__version__, library.st_size, int(library.st_mtime), target.backend, *settings, linker]
 
 
 def _compile_all(requests: dict[str, Request], target: Any, folder: Path) -> dict[str, dict[str, bytes]]:

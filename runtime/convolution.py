@@ -38,7 +38,7 @@ class Graph:
 
     def degrees(self) -> Tensor:
         """The number of edges into each receiver."""
-        return self.receivers.tensor[2 * self.receivers.length :].diff()
+        return self.receivers.counts()
 
     def __repr__(self) -> str:
         return f"Graph({self.senders.length} edges, {self.senders.rows} senders, {self.receivers.rows} receivers)"

@@ -117,6 +117,10 @@ class RowIndex(NamedTuple):
         prepare = _prepare if not torch.compiler.is_compiling() and plain_eager([index]) else _prepare_op
         return RowIndex(prepare(index, rows, group, name), index.shape[0], rows)
 
+    def counts(self) -> Tensor:
+        """How many entries of a grouped index have each value."""
+        return self.tensor[2 * self.length :].diff()
+
 
 Index = Tensor | RowIndex
 
