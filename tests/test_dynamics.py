@@ -23,7 +23,7 @@ from stp.runtime.dynamics import step as steps
 from stp.runtime.dynamics.neighbours import Neighbours, lattice
 from stp.runtime.models.pieces import Constant
 from stp.runtime.models.replacement import replacement_of
-from tests.models import CUTOFF, Operations, crystal, lone_atom, mace_model, unscripted
+from tests.models import CUTOFF, Operations, crystal, default_dtype, lone_atom, mace_model, unscripted
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 SMALL = {"max_ell": 1, "correlation": 2}
@@ -136,6 +136,19 @@ def test_a_trajectory_with_searches_overflows_and_changes_of_cell(name, device):
     assert check()[1] == captures + 1
     del atoms[0]
     assert check()[1] == captures + 2
+
+
+@pytest.mark.parametrize(("dtype", "usual"), [(torch.float64, torch.float32), (torch.float32, torch.float64)])
+def test_torch_s_default_dtype_is_neither_used_nor_changed(dtype, usual, device):
+    theirs, model = built("mace-heads")
+    ours, seen = stp.Calculator(copy.deepcopy(model).to(device, dtype), head="second"), set()
+    ours.model.readouts[0].register_forward_hook(lambda *_: seen.add(torch.get_default_dtype()))
+    atoms = crystal()
+    strained(atoms, -0.2 * np.eye(3))  # into the range of ZBL
+    with default_dtype(usual):
+        ours.calculate(atoms)
+    assert seen == {usual}
+    assert_same(ours, theirs, atoms)
 
 
 def test_sevennet_s_layers_are_computed_together_on_one_graph():

@@ -58,23 +58,27 @@ class Mace(Potential):
     def energies(self, constants: dict[str, Tensor], pairs: Tensor, vectors: Tensor) -> Tensor:
         # With all atoms at the origin, the edges are their shifts. MACE's point from the sender to the receiver.
         edges = {"positions": vectors.new_zeros(len(constants["batch"]), 3), "shifts": -vectors}
-        data, usual = constants | edges | {"edge_index": pairs.flip(0)}, torch.get_default_dtype()
-        torch.set_default_dtype(vectors.dtype)  # ZBL's charges take it
-        try:
-            with _NumbersOnDevice():
-                return self.model(data, compute_force=False)["node_energy"]
-        finally:
-            torch.set_default_dtype(usual)
+        with _LikeTheModel(vectors.dtype):
+            return self.model(constants | edges | {"edge_index": pairs.flip(0)}, compute_force=False)["node_energy"]
 
 
-class _NumbersOnDevice(TorchFunctionMode):
-    """MACE picks a head by `mask[indices] = 1`, for which torch would copy the 1 from the host and wait."""
+class _LikeTheModel(TorchFunctionMode):
+    """Puts MACE's plain numbers in the model's dtype and on its device. Unlike torch's defaults, it is one thread's."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
 
     def __torch_function__(self, function: Callable, types: Any, arguments: Any = (), named: Any = None) -> Any:
-        if function is Tensor.__setitem__ and isinstance(arguments[2], int | float):
-            target, index, number = arguments
+        named = named or {}
+        if function is torch.zeros:  # the mask that picks a head
+            named = {"dtype": self.dtype} | named
+        elif function is Tensor.__setitem__ and isinstance(arguments[2], int | float):
+            target, index, number = arguments  # torch would copy that mask's 1 from the host, and wait
             arguments = target, index, target.new_full((), number)
-        return function(*arguments, **named or {})
+        elif function is Tensor.mul and isinstance(arguments[-1], float) and not arguments[0].is_floating_point():
+            arguments = arguments[0].to(self.dtype), arguments[1]  # ZBL's charges
+        return function(*arguments, **named)
 
 
 class SevenNet(Potential):
