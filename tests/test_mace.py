@@ -113,6 +113,7 @@ def test_a_batch_of_cells_agrees_through_the_gradients_of_a_force_loss(variant, 
 def test_each_option_gives_the_same_outputs(option):
     for structures in [crystal()], [molecule("H2O"), crystal()]:
         data = mace_batch(pair()[0], *structures)
+        del data["head"]
         expected, found = (model(dict(data), **{option: option != "compute_force"}) for model in pair())
         kinds = [{name: getattr(x, "dtype", x) for name, x in output.items()} for output in (expected, found)]
         assert kinds[0] == kinds[1]
@@ -161,6 +162,20 @@ def test_training_does_not_keep_the_transposed_weights_of_the_species(training):
     compiled.register_forward_pre_hook(lambda _, inputs: tables.append(weakref.ref(inputs[0].untyped_storage())))
     forces = predictions(model, mace_batch(model, crystal()), training=True)["forces"]
     assert forces.requires_grad and (tables[0]() is None) == training
+
+
+def test_a_stress_outside_training_is_no_part_of_a_graph():
+    output = pair()[1](mace_batch(pair()[1], crystal()), compute_stress=True)
+    assert not any(output[name].requires_grad for name in ("forces", "virials", "stress"))
+
+
+def test_a_weight_that_changes_before_the_backward_pass_is_refused():
+    model = copy.deepcopy(pair()[1])
+    forces = predictions(model, mace_batch(model, crystal()), training=True)["forces"]
+    with torch.no_grad():
+        model.interactions[1].skip_tp.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="weight of a product with the species was changed in place"):
+        forces.square().sum().backward()
 
 
 def test_generated_kernels_agree(device):

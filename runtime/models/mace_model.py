@@ -105,7 +105,8 @@ class Model(Scope):
             (slopes,) = torch.autograd.grad(learned, vectors, torch.ones_like(learned), create_graph=training)
             found["forces"] = _sums(slopes, senders, positions.shape[0]).index_add_(0, receivers, slopes, alpha=-1)
         if strained:
-            derivative = _symmetric(_moments(unstrained, slopes, batch, senders, structures))
+            arms = unstrained if training else unstrained.detach()  # or half of a derivative would be on offer
+            derivative = _symmetric(_moments(arms, slopes, batch, senders, structures))
             found["virials"] = -derivative
             found["stress"] = _stress(derivative, data) if compute_stress else torch.zeros_like(derivative)
         return found
@@ -113,7 +114,8 @@ class Model(Scope):
     def _energies(self, data: Any, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each atom's energy in isolation, the rest of its energy, and its features from all layers."""
         model, attrs, edges = self.module, data["node_attrs"], data["edge_index"]
-        heads = data["head"].index_select(0, data["batch"]) if "head" in data else torch.zeros_like(data["batch"])
+        chosen = data["head"] if "head" in data else edges.new_zeros(data["ptr"].numel() - 1)
+        heads = chosen.long().index_select(0, data["batch"])
         pairs = torch.linalg.vector_norm(vectors, dim=1, keepdim=True), attrs, edges, model.atomic_numbers
         x, harmonics = model.node_embedding(attrs), model.spherical_harmonics(vectors)
         radial, cutoff = model.radial_embedding(*pairs)

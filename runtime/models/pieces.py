@@ -119,10 +119,19 @@ class SpeciesMap(Reader):
             return self.compiled(table, x, gather={0: species})
         # With many species, the table outweighs a small batch's features. So it is made again for the derivatives.
         mark = id(table)
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda saved: None if id(saved) == mark else saved,
-            lambda kept: self._table(weight.detach()) if kept is None else kept,
-        ):
+
+        def pack(saved: Tensor) -> tuple[Tensor, int]:
+            kept = weight if id(saved) == mark else saved
+            return kept, kept._version
+
+        def unpack(packed: tuple[Tensor, int]) -> Tensor:
+            kept, version = packed
+            if kept._version != version:  # torch checks this only for what it saves itself
+                name = "weight" if kept is weight else "input"
+                raise RuntimeError(f"the {name} of a product with the species was changed in place before its gradient")
+            return self._table(weight.detach()) if kept is weight else kept
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             return self.compiled(table, x, gather={0: species})
 
     def _table(self, weight: Tensor) -> Tensor:
