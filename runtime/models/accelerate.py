@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
+from stp.checks import choose
 from stp.codegen.planner import BACKENDS
-from stp.descriptors.assembly import choose
 from stp.runtime.compiled import Compiled
 from stp.runtime.models.replacement import Replacement, has_forward_of, packages, replacement_of
 
@@ -121,18 +121,22 @@ def _build(module: nn.Module, kind: type, replace: type[Replacement], backend: s
         raise ValueError("it is on the meta device, where nothing can be checked")
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         replacement = replace(module)
-    _use(replacement, "matmul")  # so that checking compiles nothing
+    layers = [
+        (parent, name, child)
+        for parent in replacement.modules()
+        for name, child in parent.named_children()
+        if isinstance(child, Compiled)
+    ]
+    _use(layers, "matmul")  # so that checking compiles nothing
     replacement.check()
-    _use(replacement, backend)
+    _use(layers, backend)
+    replacement.backend = backend
     return replacement
 
 
-def _use(replacement: Replacement, backend: str) -> None:
-    replacement.backend = backend
-    for parent in list(replacement.modules()):
-        for name, child in list(parent.named_children()):
-            if isinstance(child, Compiled):
-                setattr(parent, name, Compiled(child.descriptor, backend))
+def _use(layers: list[tuple[nn.Module, str, Compiled]], backend: str) -> None:
+    for parent, name, built in layers:
+        setattr(parent, name, built if built.backend == backend else Compiled(built.descriptor, backend))
 
 
 def _remove(module: nn.Module) -> None:
