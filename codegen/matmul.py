@@ -24,8 +24,9 @@ GPU_BUDGET = 512 * MIB  # for a block's intermediates
 CPU_CACHES = 4  # a step touches only part of a block: of budgets from 0.5 to 28 MiB, 8 was fastest on a Zen 5 core
 ALIGNMENT = 16  # elements
 
-# A float32 sum of n numbers in a row is off by about 2e-8 * sqrt(n). A CPU's BLAS sums so where a factor is a vector.
+# A float32 sum of n numbers in a row is off by about 2e-8 * sqrt(n). A CPU's BLAS sums so if a factor is narrow.
 DEPTH, SHORT_DEPTH = 1024, 64
+NARROW = 8  # columns. Wider products take longer parts, whose results then stay small beside their factors
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,7 @@ class MatmulPlan:
     row_bytes: int  # all that a row of the block occupies, with what torch allocates within steps
     block: int  # the most rows that are computed at once
     lasting: int  # elements of scratch that a CPU keeps between calls, for all plans together
-    depth: int  # a product with a vector sums over rows in parts of this length; wider ones take longer parts
+    depth: int  # a matrix product sums over rows in parts of at least this length
 
     def scratch(self, rows: int) -> int:
         """The elements that a block of this many rows needs."""
@@ -60,10 +61,9 @@ class MatmulPlan:
         """About how many torch calls a call with one block makes."""
         return sum(map(calls, self.setup + self.steps))
 
-    @property
-    def nanoseconds(self) -> float:
+    def nanoseconds(self, itemsize: int) -> float:
         """An estimate for each row, on a CPU."""
-        return sum(nanoseconds(step, min(self.block, TYPICAL_ROWS)) for step in self.setup + self.steps)
+        return sum(nanoseconds(step, min(self.block, TYPICAL_ROWS), itemsize) for step in self.setup + self.steps)
 
     def describe(self) -> list[str]:
         counts = Counter(step.operation.replace("_", " ") for step in self.setup + self.steps)
@@ -84,9 +84,9 @@ def plan_matmul(program: Program, device: Device, itemsize: int) -> MatmulPlan:
     """Plan a normalised program. A CPU is slow along short axes, so there it may pay to put the rows innermost."""
     plan = arrange(program, device, itemsize, transposed=False)
     columns = sum(buffer.size for buffer in program.inputs + program.outputs if not isinstance(buffer.rows, Shared))
-    if device.runs_triton or plan.nanoseconds <= STRIDED_ELEMENT * columns:  # less than it takes to transpose
+    if device.runs_triton or plan.nanoseconds(itemsize) <= STRIDED_ELEMENT * columns:  # too quick to transpose
         return plan
-    return min(plan, arrange(program, device, itemsize, transposed=True), key=lambda plan: plan.nanoseconds)
+    return min(plan, arrange(program, device, itemsize, transposed=True), key=lambda plan: plan.nanoseconds(itemsize))
 
 
 def arrange(program: Program, device: Device, itemsize: int, transposed: bool) -> MatmulPlan:
@@ -140,8 +140,7 @@ def _allocate(steps: Sequence[Step]) -> tuple[dict[Storage, int], int, int]:
 
 
 def _depth(step: Step, least: int) -> int:
-    """Short parts are more precise, but each has a result to write and add up."""
-    return min(DEPTH, least * min(step.target.shape[-2:]))
+    return min(DEPTH, max(least, least * min(step.target.shape[-2:]) // NARROW))
 
 
 def _temporary(step: Step, depth: int) -> int:

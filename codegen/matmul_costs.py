@@ -13,10 +13,10 @@ SHORT_ELEMENT = 0.5  # the same, where no axis fills a vector register
 STRIDED_ELEMENT = 0.4  # the same, along a long axis with gaps
 INTERLEAVED_ELEMENT = 1.5  # to write a product with short axes innermost, and for BLAS to sum over those
 LOOP, PLANE = 1.0, 20.0  # to start on the innermost axis, and on the two innermost
-TRANSPOSED_ELEMENT = 0.6  # 0.4, but on one core however many there are, and the others must then fetch the rows
+TRANSPOSED_ELEMENT = 0.6  # measured as 0.4, but torch transposes on one core however many there are
 MULTIPLY_ADD = 0.02  # in a matrix product
-MATRIX = 60.0  # to start on one matrix of a batch; tiny ones instead take about 1 for each multiply-add
-TINY = 400  # multiply-adds, below which torch does not hand a batch of matrices to BLAS
+MATRIX = 60.0  # to start on one matrix of a batch
+TINY = 400  # multiply-adds. Torch does not hand smaller matrices of a batch to BLAS, and takes about 1 for each
 CALL = 1500.0  # of any torch function
 VECTOR = 16  # the elements of a vector register
 TYPICAL_ROWS = 256  # work that does not depend on the row is spread over this many
@@ -43,31 +43,32 @@ def calls(step: Step) -> int:
     return 2 + 2 * len(step.sources[4:]) if step.operation == "polynomials" else 1
 
 
-def nanoseconds(step: Step, rows: int) -> float:
+def nanoseconds(step: Step, rows: int, itemsize: int) -> float:
     """An estimate for a CPU that takes blocks of this many rows."""
+    width = itemsize / 4  # only what runs on vectors is slower for wider numbers
     if step.operation == "matmul":
-        work = _matmul(step)
+        work = _matmul(step, width)
     elif step.operation == "polynomials":
         copied = [view for view in (step.target, *step.sources[4:]) if view.batched]
-        work = ELEMENT / 2 * flops(step) + sum(_to_table(view) for view in copied)
+        work = width * ELEMENT / 2 * flops(step) + sum(_to_table(view) for view in copied)
     elif step.operation in ("gather", "scatter"):
         work = SHORT_ELEMENT * per_row((step.target if step.operation == "gather" else step.sources[0]).shape)
     elif step.operation in ("gather_rows", "scatter_rows"):
-        work = ELEMENT * sum(view.storage.size for view in step.views)
+        work = width * ELEMENT * sum(view.storage.size for view in step.views)
     elif step.operation == "copy" and step.target.storage.transposed != step.sources[0].storage.transposed:
         work = TRANSPOSED_ELEMENT * per_row(step.target.shape)
     else:
-        work = _elementwise(step.sources if step.operation == "sum" else step.views, rows)
+        work = _elementwise(step.sources if step.operation == "sum" else step.views, rows, width)
     return work + calls(step) * CALL / rows
 
 
-def _matmul(step: Step) -> float:
+def _matmul(step: Step, width: float) -> float:
     stack = step.target.shape[:-2]
     each = math.prod(step.target.shape[-2:]) * step.sources[0].shape[-1]
     if stack and 0 < each < TINY:
         return per_row([*stack, each])
     traffic = sum(per_row(view.shape) for view in step.views)
-    return MULTIPLY_ADD * per_row([*stack, each]) + ELEMENT / 2 * traffic + MATRIX * per_row(stack)
+    return width * (MULTIPLY_ADD * per_row([*stack, each]) + ELEMENT / 2 * traffic) + MATRIX * per_row(stack)
 
 
 def _to_table(view: View) -> float:
@@ -75,10 +76,10 @@ def _to_table(view: View) -> float:
     return per_row(view.shape) * (ELEMENT if is_long else SHORT_ELEMENT)
 
 
-def _elementwise(views: Sequence[View], rows: int) -> float:
+def _elementwise(views: Sequence[View], rows: int, width: float) -> float:
     """The loops follow the first view. The innermost runs on vectors only if all are contiguous or constant in it."""
     shapes, strides, _ = zip(*(view.sized(rows) for view in views), strict=True)
-    axes = sorted((axis for axis, n in enumerate(shapes[0]) if n > 1), key=lambda axis: strides[0][axis] or math.inf)
+    axes = views[0].loops
     extents = [shapes[0][axis] for axis in axes]
-    each = ELEMENT if all(own[axis] <= 1 for own in strides for axis in axes[:1]) else STRIDED_ELEMENT
+    each = width * ELEMENT if all(own[axis] <= 1 for own in strides for axis in axes[:1]) else STRIDED_ELEMENT
     return per_row(views[0].shape) * (each + LOOP / math.prod(extents[:1]) + PLANE / math.prod(extents[:2]))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ from stp.ir import Access, Term
 Monomial = tuple[int, ...]  # the slots of its factors
 
 LONGEST_SUM, MOST_PARTS = 48, 8
+MOST_RUNS = 4  # a CPU makes this many copies in place of one gather or scatter
 PADDING = 4  # the runtime may widen the table by one part in this many
 
 
@@ -36,9 +37,9 @@ def emit_polynomials(terms: Sequence[Term], builder: Builder, into: View | None 
     slot, result = ({access: n for n, access in enumerate(side)} for side in (factors, outputs))
     monomials = [tuple(sorted(slot[factor] for factor in term.factors)) for term in terms]
 
-    loads = []
+    loads: list[View] = []
     for buffer, accesses in itertools.groupby(factors, lambda access: access.buffer):
-        loads.append(_load(builder.inputs[buffer], list(accesses), extents, builder))
+        loads += _load(builder.inputs[buffer], list(accesses), extents, builder)
     slots: dict[Monomial, int] = {(n,): n for n in range(len(factors))}
     if () in monomials:
         slots[()] = len(slots)
@@ -117,15 +118,33 @@ def _positions(accesses: Sequence[Access], extents: Sequence[int]) -> NDArray[np
     return np.stack(np.broadcast_arrays(*(access.positions(extents) for access in accesses)))[None]
 
 
-def _load(storage: Storage, accesses: Sequence[Access], extents: Sequence[int], builder: Builder) -> View:
-    """The factors from one buffer, as a view of shape [rows, factors, *extents]."""
+def _runs(storage: Storage, positions: NDArray[np.int64], builder: Builder) -> list[View] | None:
+    """Views of evenly spaced slots that together have these positions, if copying them beats a gather or a scatter."""
+    if whole := strided(storage, positions):
+        return [whole]
+    runs: list[View] = []
+    flat = positions.reshape(positions.shape[1], -1)
+    start, steps = 0, np.diff(flat, axis=0)
+    while start < len(flat):
+        alike = np.all(steps[start:] == steps[start : start + 1, :1], axis=1) & (steps[start:, 0] > 0)
+        stop = start + 1 + int(np.argmin([*alike, False]))
+        run = strided(storage, positions[:, start:stop])
+        if run is None or builder.on_gpu or len(runs) == MOST_RUNS:
+            return None
+        runs.append(run)
+        start = stop
+    return runs
+
+
+def _load(storage: Storage, accesses: Sequence[Access], extents: Sequence[int], builder: Builder) -> Iterator[View]:
+    """The factors from one buffer, as views of shape [rows, factors, *extents]."""
     positions = _positions(accesses, extents)
-    view = strided(storage, positions)
-    if view is None:
-        view = builder.scratch((ROWS if storage.batched else 1, *positions.shape[1:]))
-        builder.gather(view, storage, positions)
-    own = [axis for axis, extent in enumerate(view.shape) if extent != 1]
-    return view.permute(own).broadcast(own, range(positions.ndim), (ROWS, len(accesses), *extents))
+    if (views := _runs(storage, positions, builder)) is None:
+        views = [builder.scratch((ROWS if storage.batched else 1, *positions.shape[1:]))]
+        builder.gather(views[0], storage, positions)
+    for view in views:
+        own = [axis for axis, extent in enumerate(view.shape) if extent != 1]
+        yield view.permute(own).broadcast(own, range(positions.ndim), (ROWS, view.shape[1], *extents))
 
 
 def _store(storage: Storage, accesses: Sequence[Access], values: View, builder: Builder) -> None:
@@ -138,8 +157,10 @@ def _store(storage: Storage, accesses: Sequence[Access], values: View, builder: 
         totals = builder.scratch(shape)
         builder.emit("sum", totals.permute(kept), values.permute(summed + kept))
         values = totals
-    target = strided(storage, positions)
-    if target is None or target.overlaps:
-        builder.scatter(storage, positions, values)
-    else:
-        builder.emit("copy", target, values)
+    targets = _runs(storage, positions, builder)
+    if targets is None or any(target.overlaps for target in targets):
+        return builder.scatter(storage, positions, values)
+    start = 0
+    for target in targets:
+        builder.emit("copy", target, values.narrow(1, start, target.shape[1]))
+        start += target.shape[1]

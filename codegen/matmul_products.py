@@ -231,10 +231,24 @@ class _Emitter:
             for n, part in enumerate(parts):
                 self.builder.emit("multiply", target, *part, scale=scale, adds=n > 0)
         elif node.summed:
-            self.builder.emit("multiply", products := self._elementwise_scratch(shape), *sides)
-            self.builder.emit("sum", target, products, scale=scale)
+            self._sum(target, sides, scale)
         else:
             self.builder.emit("multiply", target, *sides, scale=scale)
+
+    def _sum(self, target: View, sides: Sequence[View], scale: float) -> None:
+        """Sum a product over its leading axes. A CPU does so quickly only if the result lies as the product does."""
+        shape, count = sides[0].shape, len(sides[0].shape) - len(target.shape)
+        if self.builder.transposed and math.prod(shape) < 0:
+            kept = sorted(range(count, len(shape)), key=lambda axis: -target.strides[axis - count])
+            products = self.builder.scratch(shape, [*range(count), *kept])
+        else:
+            products = self._elementwise_scratch(shape)
+        self.builder.emit("multiply", products, *sides)
+        inner = products.loops[0] - count if products.loops else -1
+        if self.builder.on_gpu or inner < 0 or inner == target.loops[0]:
+            return self.builder.emit("sum", target, products, scale=scale)
+        self.builder.emit("sum", totals := self._elementwise_scratch(target.shape), products)
+        self.builder.emit("copy", target, totals, scale=scale)
 
     def _new_matmul(self, left: View, right: View, scale: float = 1.0) -> View:
         shape = left.shape[STACK], left.shape[FREE], right.shape[FREE]

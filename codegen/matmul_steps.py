@@ -64,6 +64,12 @@ class View:
                 reach += stride * (extent - 1)
         return False
 
+    @property
+    def loops(self) -> list[int]:
+        """The axes of more than one element, as torch loops over them: from the innermost to the outermost."""
+        shape, strides, _ = self.sized(2)
+        return sorted((axis for axis, n in enumerate(shape) if n > 1), key=lambda axis: strides[axis] or math.inf)
+
     def positions(self) -> NDArray[np.int64]:
         """Where the elements of the block's first row lie."""
         steps = np.ix_(*(np.arange(abs(n)) * stride for n, stride in zip(self.shape, self.strides, strict=True)))

@@ -13,6 +13,7 @@ from stp.codegen.matmul import MatmulPlan
 from stp.codegen.matmul_polynomials import PADDING
 from stp.codegen.matmul_steps import Step, View
 
+# The largest number that is not a normal one.
 _SUBNORMAL = {dtype: torch.finfo(dtype).tiny * (1 - torch.finfo(dtype).eps) for dtype in (torch.float32, torch.float64)}
 
 
@@ -77,7 +78,8 @@ def _copy(scale: float, accumulate: bool, target: Tensor, source: Tensor) -> Non
 
 def _sum(axes: tuple[int, ...], scale: float, accumulate: bool, target: Tensor, source: Tensor) -> None:
     if accumulate or scale != 1:
-        _copy(scale, accumulate, target, source.sum(axes))
+        totals = torch.empty_like(target)  # with its order of axes: summing into another takes eight times as long
+        _copy(scale, accumulate, target, torch.sum(source, axes, out=totals))
     else:
         torch.sum(source, axes, out=target)
 
@@ -113,16 +115,17 @@ def _matmul(scale: float, accumulate: bool, target: Tensor, left: Tensor, right:
 
 
 def _long_matmul(depth: int, scale: float, accumulate: bool, target: Tensor, left: Tensor, right: Tensor) -> None:
-    parts = left.shape[-1] // depth
+    parts, rest = divmod(left.shape[-1], depth)
     if parts < 2 and target.is_cpu and 1 in target.shape[-2:]:  # BLAS would round the total so far at every row
         return _copy(scale, accumulate, target, torch.matmul(left, right, out=target.new_empty(target.shape)))
     if parts < 2:
         return _matmul(scale, accumulate, target, left, right)
-    stop = parts * depth
-    lefts = left[..., :stop].unflatten(-1, (parts, depth)).movedim(-2, 0)
-    rights = right[..., :stop, :].unflatten(-2, (parts, depth)).movedim(-3, 0)
+    *stack, rows, columns = target.shape
+    lefts = left.as_strided((parts, *stack, rows, depth), (depth * left.stride(-1), *left.stride()))
+    rights = right.as_strided((parts, *stack, depth, columns), (depth * right.stride(-2), *right.stride()))
     sums = torch.matmul(lefts, rights, out=target.new_empty(parts, *target.shape))
-    _matmul(1, True, sums[0], left[..., stop:], right[..., stop:, :])
+    if rest:
+        _matmul(1, True, sums[0], left.narrow(-1, -rest, rest), right.narrow(-2, -rest, rest))
     _sum((0,), scale, accumulate, target, sums)
 
 

@@ -79,7 +79,7 @@ def check(program, device, seed=0, batch=7, target=CPU, block=3):
         plan = replace(arrange(program, target, 8, transposed), block=block, depth=1)
         for found, wanted in zip(run(plan, inputs, sizes, indices, device), expected, strict=True):
             np.testing.assert_allclose(found, wanted, rtol=1e-10, atol=1e-10, strict=True)
-        assert plan.source().count("\n") >= len(plan.steps) and plan.nanoseconds >= 0
+        assert plan.source().count("\n") >= len(plan.steps) and plan.nanoseconds(8) >= 0
     return sum(np.abs(wanted).sum() for wanted in expected)
 
 
@@ -379,3 +379,9 @@ def test_scratch_larger_than_the_cache_is_not_kept():
     (found,) = run(plan, inputs, sizes, [], torch.device("cpu"))
     np.testing.assert_allclose(found, interpret(program, inputs, sizes)[0])
     assert not matmul._IDLE[torch.float64, 10]
+
+
+def test_a_cpu_copies_a_few_runs_of_slots_instead_of_gathering_them():
+    program = gradient(program_of(elementwise_tensor_product("64x1o+64x2e", "64x1o+64x2e", ["2e"])))
+    assert {"gather", "scatter"} <= operations(plan_matmul(program, GPU, 4)).keys()
+    assert operations(plan_matmul(program, CPU, 4)).keys() == {"polynomials", "copy"}
