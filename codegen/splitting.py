@@ -170,8 +170,9 @@ def _joined(found: Sequence[Split]) -> list[tuple[Pair, list[Term]]]:
     runs: list[list[Pair]] = []
     open_ends: dict[Pair, list[Pair]] = {}
     for pair in sorted(by_pair):
-        if not (run := open_ends.pop(pair._replace(width=0), [])):
-            runs.append(run)
+        run = open_ends.pop(pair._replace(width=0), [])
+        if not run or not _rows_stay_apart(pair, pair.width + sum(earlier.width for earlier in run)):
+            runs.append(run := [])
         run.append(pair)
         end = replace(pair.matrix, offset=pair.matrix.offset + pair.width * pair.matrix.strides[-1])
         open_ends[pair._replace(matrix=end, width=0)] = run
@@ -181,6 +182,12 @@ def _joined(found: Sequence[Split]) -> list[tuple[Pair, list[Term]]]:
         rests = [s.placed(column, width) for pair, column in zip(run, columns, strict=True) for s in by_pair[pair]]
         joined.append((run[0]._replace(width=width), rests))
     return joined
+
+
+def _rows_stay_apart(pair: Pair, width: int) -> bool:
+    """Whether its matrix can be so wide. If two entries had one place, a kernel would store only one's gradient."""
+    down, across = pair.matrix.strides[-2:]
+    return (width - 1) * across < down or (pair.depth - 1) * down < across
 
 
 def _moved(term: Term, buffer: int, offset: int) -> Term:

@@ -113,3 +113,14 @@ def test_a_sum_made_after_the_last_piece_keeps_what_the_pieces_added(device, det
     summed = Term(Access(0, 0, (0,)), (Access(2, 0, (1,)),), (96,), one)
     inputs = Buffer(4), Buffer(8, Indexed(0)), Buffer(96)
     check(Program(inputs, (Buffer(32, SHARED),), (radial, summed)), "tile", device, 0, 7, group=True)
+
+
+def test_tied_matrices_a_row_apart_are_not_one_wide_product(device, poisoned, monkeypatch):
+    """The second's columns follow the first's, but so does the first's next row."""
+    monkeypatch.setattr("stp.runtime.routine.many_rows", lambda program: 0)
+    monkeypatch.setattr("stp.runtime.routine.limits", lambda device, backend: limits(device, "triton"))
+    monkeypatch.setattr("stp.runtime.routine._LIVE", {})
+    hidden, gathered, one = Access(0, 0, (1, 0)), Access(1, 0, (0, 1)), (((), 1.0),)
+    terms = (Term(Access(0, n, (16, 1)), (hidden, gathered, Access(2, n, (0, 1))), (16, 16), one) for n in (0, 16))
+    inputs = Buffer(16), Buffer(16, Indexed(0)), Buffer(32)
+    check(Program(inputs, (Buffer(17 * 16, SHARED),), tuple(terms)), "auto", device, 0, 5, group=True)
