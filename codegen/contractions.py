@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -103,10 +103,20 @@ def as_addend(term: Term) -> Contraction | None:
     return Contraction(term, None, (max(modes, key=term.extents.__getitem__),)) if modes else None
 
 
-def without_overlap(contractions: Sequence[Contraction], buffers: Sequence[Buffer]) -> list[Contraction]:
+class _Writer(Protocol):
+    @property
+    def term(self) -> Term: ...
+
+    def written(self) -> set[View]: ...
+
+
+Writer = TypeVar("Writer", bound=_Writer)
+
+
+def without_overlap(contractions: Sequence[Writer], buffers: Sequence[Buffer]) -> list[Writer]:
     """Those whose outputs one writer each can take, as any two are equal or disjoint."""
     taken = {buffer: np.zeros(buffers[buffer].size, bool) for buffer in {c.term.output.buffer for c in contractions}}
-    kept: list[Contraction] = []
+    kept: list[Writer] = []
     views: set[View] = set()
     for contraction in contractions:
         fresh = contraction.written() - views

@@ -6,14 +6,21 @@ from dataclasses import dataclass
 
 from stp.codegen.device import KIB, Device
 from stp.codegen.emit_lanes import emit_lanes
+from stp.codegen.emit_rows import emit_rows
 from stp.codegen.emit_tiles import emit_tiles
 from stp.codegen.lane_kernel import LaneKernel
 from stp.codegen.matmul import MatmulPlan
+from stp.codegen.row_kernel import RowKernel
 from stp.codegen.tile_kernel import TileKernel
 from stp.ir import BATCHED, Buffer, Program, Rows, Sizes
 
-Kernel = LaneKernel | TileKernel | MatmulPlan
-KINDS = {LaneKernel: "lane", TileKernel: "tile", MatmulPlan: "matmul"}
+Kernel = LaneKernel | TileKernel | RowKernel | MatmulPlan
+KINDS = {LaneKernel: "lane", TileKernel: "tile", RowKernel: "row", MatmulPlan: "matmul"}
+
+
+def emit(kernel: LaneKernel | RowKernel) -> str:
+    """The source of a kernel that needs no other before it."""
+    return emit_lanes(kernel) if isinstance(kernel, LaneKernel) else emit_rows(kernel)
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ class Step:
         if isinstance(self.kernel, TileKernel):
             emitted = emit_tiles(self.kernel)
             return f"{emitted.packer}\n\n{emitted.kernel}"
-        return emit_lanes(self.kernel) if isinstance(self.kernel, LaneKernel) else self.kernel.source()
+        return self.kernel.source() if isinstance(self.kernel, MatmulPlan) else emit(self.kernel)
 
 
 @dataclass(frozen=True)

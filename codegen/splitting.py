@@ -61,8 +61,8 @@ class Split(NamedTuple):
     @property
     def content(self) -> Hashable:
         """About equal for splits that can use the same scratch space."""
-        pair, read = self.pair, frozenset((access.buffer, access.offset) for access in self.others)
-        return (read, pair.matrix.offset, pair.size) if pair.written else pair
+        pair, read = self.pair, frozenset(access.buffer for access in self.others)
+        return (read, pair.matrix.offset, pair.side.offset, pair.size) if pair.written else pair
 
     def placed(self, column: int, width: int) -> Term:
         """The rest, when the pair's columns are part of so many."""
@@ -82,10 +82,9 @@ def in_one_list(program: Program) -> tuple[list[Buffer], list[Term]]:
 
 
 def splits(term: Term, buffers: Sequence[Buffer]) -> Iterator[Split]:
-    """Every way to split a term at a matrix that rows may share."""
-    rows = [buffers[access.buffer].rows for access in term.accesses]
-    for matrix, side in itertools.permutations(range(len(rows)), 2):
-        if rows[matrix] != BATCHED and rows[side] != SHARED and (split := _split(term, matrix, side)):
+    """Every way to split a term."""
+    for matrix, side in itertools.permutations(range(len(term.accesses)), 2):
+        if buffers[term.accesses[side].buffer].rows != SHARED and (split := _split(term, matrix, side)):
             yield split
 
 

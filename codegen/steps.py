@@ -17,6 +17,7 @@ from stp.codegen.lane_writes import Writers, separate
 from stp.codegen.matmul import plan_matmul
 from stp.codegen.plan import Step, Target
 from stp.codegen.relayout import relayout, reverse, strided
+from stp.codegen.row_kernel import RowProduct, plan_rows
 from stp.codegen.runs import owned, scattered
 from stp.codegen.tile_kernel import Precision
 from stp.codegen.tiles import plan_tiles
@@ -56,6 +57,12 @@ class Steps:
             self.matmul(terms, f"{needs}; the device has {device.shared_memory // 1024} kB")
         else:
             self.steps.append(Step(kernel, tuple(inputs), tuple(outputs), reason))
+
+    def row_products(self, products: Sequence[RowProduct], reason: str) -> None:
+        program, inputs, outputs = self._extract([product.term for product in products], BATCHED)
+        local = [product._replace(term=term) for product, term in zip(products, program.terms, strict=True)]
+        kernel = plan_rows(program, local, self._started(outputs, BATCHED), self.target.device, self.itemsize == 8)
+        self.steps.append(Step(kernel, tuple(inputs), tuple(outputs), reason))
 
     def side_by_side(self, contractions: Sequence[Contraction]) -> list[Contraction]:
         """Transpose once an input that goes through many wide matrices, instead of for each of them."""

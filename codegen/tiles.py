@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -32,10 +32,10 @@ class Blocks(NamedTuple):
     resident: bool = False
 
     def matrix(self, access: Access, extents: Sequence[int]) -> Matrix:
-        return Matrix(access, _axis(extents[0], self.inner), _axis(extents[1], self.outer), tuple(extents[2:]))
+        return Matrix(access, axis(extents[0], self.inner), axis(extents[1], self.outer), tuple(extents[2:]))
 
 
-def _axis(extent: int, limit: int) -> Axis:
+def axis(extent: int, limit: int) -> Axis:
     """The largest block within the limit that is not mostly padding."""
     block = max(SMALLEST_BLOCK, min(limit, next_power_of_two(extent)))
     while block > 32 and 3 * extent < 2 * block * Axis(extent, block).blocks:
@@ -62,15 +62,12 @@ def plan_tiles(
             break
     else:
         return needed
-    filled = [np.zeros(buffer.size, bool) for buffer in program.outputs]
-    for access, extents in {view for contraction in contractions for view in contraction.written()}:
-        filled[access.buffer][access.positions(extents)] = True
-    atomic = frozenset(started) | {n for n, buffer in enumerate(program.outputs) if scattered(buffer.rows, owner)}
+    zeroed, atomic = zeroed_and_atomic(program, {v for found in contractions for v in found.written()}, owner, started)
     return TileKernel(
         program=program,
         owner=owner,
         phases=(sum(group.jobs for group in groups),),
-        zeroed=atomic | {n for n, columns in enumerate(filled) if not columns.all()},
+        zeroed=zeroed,
         spilled=owned(program, owner),
         double=precision == tile_kernel.FLOAT64,
         warps=blocks.warps,
@@ -85,6 +82,17 @@ def plan_tiles(
         atomic=atomic,
         shared_memory=needed,
     )
+
+
+def zeroed_and_atomic(
+    program: Program, views: Iterable[View], owner: int | None, started: Collection[int]
+) -> tuple[frozenset[int], frozenset[int]]:
+    """The outputs that stores to these views would not fill, and those that have to be added to."""
+    filled = [np.zeros(buffer.size, bool) for buffer in program.outputs]
+    for access, extents in views:
+        filled[access.buffer][access.positions(extents)] = True
+    atomic = frozenset(started) | {n for n, buffer in enumerate(program.outputs) if scattered(buffer.rows, owner)}
+    return atomic | {n for n, columns in enumerate(filled) if not columns.all()}, atomic
 
 
 def _choices(program: Program, contractions: Sequence[Contraction], precision: Precision) -> Iterator[Blocks]:

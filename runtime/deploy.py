@@ -16,11 +16,10 @@ import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from stp.codegen.emit_lanes import emit_lanes
-from stp.codegen.lane_kernel import LaneKernel
 from stp.codegen.matmul import MatmulPlan
-from stp.codegen.plan import Kernel, Plan, Target
+from stp.codegen.plan import Kernel, Plan, Target, emit
 from stp.codegen.planner import plan
+from stp.codegen.tile_kernel import TileKernel
 from stp.ir import Sizes
 from stp.runtime.devices import limits
 from stp.runtime.executor import Executor
@@ -65,9 +64,9 @@ def _runner(kernel: Kernel, plan: Plan, device: torch.device, dtype: torch.dtype
 
     from stp.runtime.deploy_runners import TracedRunner, TracedTileRunner
 
-    if isinstance(kernel, LaneKernel):
-        return TracedRunner(kernel, emit_lanes(kernel), plan.target, device, dtype)
-    return TracedTileRunner(kernel, plan.target, device, dtype)
+    if isinstance(kernel, TileKernel):
+        return TracedTileRunner(kernel, plan.target, device, dtype)
+    return TracedRunner(kernel, emit(kernel), plan.target, device, dtype)
 
 
 def expand_index(index: Tensor, rows: int, group: bool, name: str) -> Tensor:

@@ -11,12 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from stp.codegen.emit_lanes import emit_lanes
 from stp.codegen.emit_runs import emit_spills, spill_programs
 from stp.codegen.emit_tiles import emit_tiles
-from stp.codegen.lane_kernel import LaneKernel
 from stp.codegen.matmul import MatmulPlan
-from stp.codegen.plan import Kernel, Plan, Target
+from stp.codegen.plan import Kernel, Plan, Target, emit
 from stp.codegen.runs import RunKernel
 from stp.codegen.tile_kernel import TileKernel
 from stp.ir import Shared, Sizes
@@ -159,8 +157,8 @@ class LibraryRunner:
 
 
 def runner(kernel: Kernel, plan: Plan, device: torch.device, dtype: torch.dtype) -> KernelRunner | LibraryRunner:
-    if isinstance(kernel, LaneKernel):
-        return KernelRunner(kernel, emit_lanes(kernel), plan.target, device, dtype)
+    if isinstance(kernel, MatmulPlan):
+        return LibraryRunner(kernel, device, torch.float64 if plan.double else torch.float32, dtype)
     if isinstance(kernel, TileKernel):
         return TileRunner(kernel, plan.target, device, dtype)
-    return LibraryRunner(kernel, device, torch.float64 if plan.double else torch.float32, dtype)
+    return KernelRunner(kernel, emit(kernel), plan.target, device, dtype)

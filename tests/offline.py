@@ -64,6 +64,7 @@ def representative_programs():
     harmonics = SphericalHarmonics([0, 1, 2, 3], normalize=True).compiled.descriptor
     contraction = descriptors.symmetric_contraction("64x0e+64x1o", "64x0e+64x1o", 3)
     small = descriptors.channelwise_tensor_product("64x1o", "1o")
+    per_row = descriptors.fully_connected_tensor_product("9x2e", "6x1o", "40x2o")
     for descriptor, rows, dtype in [
         (harmonics, [BATCHED, BATCHED], torch.float32),
         (contraction, [Indexed(0), BATCHED, BATCHED], torch.float32),
@@ -71,6 +72,9 @@ def representative_programs():
         (convolution, [BATCHED, Indexed(1), BATCHED, Indexed(0)], torch.float32),
         (connected, [SHARED, BATCHED, BATCHED, BATCHED], torch.float32),
         (connected, [SHARED, BATCHED, BATCHED, BATCHED], torch.float64),
+        (per_row, [BATCHED, Indexed(1), BATCHED, Indexed(0)], torch.float32),
+        (per_row, [BATCHED] * 4, torch.float64),
+        (descriptors.linear("37x1o", "21x1o", layout="ir_mul"), [SHARED, BATCHED, BATCHED], torch.float32),
         (descriptors.linear("1024x0e", "1024x0e"), [SHARED, BATCHED, BATCHED], torch.float32),
         (descriptors.linear("128x0e", "512x0e"), [SHARED, BATCHED, BATCHED], torch.float32),
         (descriptors.linear("64x1o", "64x1o", layout="ir_mul"), [Indexed(0), BATCHED, BATCHED], torch.float32),

@@ -96,6 +96,16 @@ def test_a_sum_over_many_pairs_of_channels(device):
     Case("pairs", device, descriptor).check()
 
 
+@pytest.mark.parametrize("irreps", [("37x2e", "6x1o", "40x2o"), ("70x3o", "2e", "11x4o")])
+def test_weights_for_each_row(irreps, device):
+    case = Case("per row", device, stp.descriptors.fully_connected_tensor_product(*irreps))
+    case.x, case.others, case.gradient = case.x[:12], [case.others[0][:12]], case.gradient[:12]
+    case.weight = normal(12, len(case.weight))
+    inputs = [x.to(device, torch.float32) for x in (case.weight, case.x, *case.others)]
+    assert "matrices of its own" in case.compiled.explain(*inputs)
+    case.check()
+
+
 def test_a_large_input_that_meets_only_zero_weights(scalars):
     scalars.weight *= 1e-25
     scalars.weight[:48] = 0

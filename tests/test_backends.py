@@ -6,9 +6,11 @@ import torch
 
 import stp
 from stp.codegen import mixing, planner
+from stp.codegen.device import DEVICES
+from stp.codegen.plan import Target
 from stp.derivatives import vjp
 from stp.interpret import interpret
-from stp.ir import BATCHED, SHARED, Access, Buffer, Indexed, Program, Shared, Term
+from stp.ir import BATCHED, SHARED, Access, Buffer, Indexed, Program, Shared, Sizes, Term
 from stp.lower import lower
 from stp.passes import normalize
 from stp.runtime.devices import limits
@@ -80,6 +82,15 @@ def test_a_matrix_and_its_gradient_on_tiles(seed, mixed, device, poisoned):
     forward = normalize(random_matrix_program(seed, SHARED if seed % 4 < 2 else Indexed(0)))
     for program in forward, vjp(forward, [0], [0]):
         check(program, "tile", device, seed, 9, group=True, dtype=torch.float32 if seed % 3 else torch.float64)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_row_kernels_through_second_derivatives(seed, device, poisoned):
+    program = normalize(random_matrix_program(seed, BATCHED))
+    for _ in range(2 + (seed < 4)):
+        assert "of its own" in planner.plan(program, Target(DEVICES["h100"], 4, "tile")).explain(Sizes(1, (1, 1)))
+        check(program, "tile", device, seed, 3, group=True, dtype=torch.float32 if seed % 3 else torch.float64)
+        program = vjp(program, range(len(program.inputs)), range(len(program.outputs)))
 
 
 @pytest.mark.parametrize("layout", ["mul_ir", "ir_mul"])

@@ -124,6 +124,16 @@ def test_heavy_coupling_is_split_from_the_matrix():
     assert steps("200x1o", "3x5e", "4x6o") == ["tile", "lane"]
 
 
+def test_weights_for_each_row_leave_the_lanes_only_under_heavy_coupling():
+    def per_row(*irreps, **options):
+        return kinds(planned(program(D.fully_connected_tensor_product(*irreps), *[BATCHED] * 3), **options))
+
+    assert per_row("48x0e+10x1o", "0e+1o+2e", "48x0e+10x1o") == {"lane"}
+    assert per_row("57x6o", "8x3e", "65x4o") == {"lane", "row"}
+    assert per_row("57x6o", "8x3e", "65x4o", few_rows=True) == {"lane"}
+    assert "row" not in per_row("57x6o", "8x3e", "65x4o", device="b200", itemsize=8)
+
+
 def test_the_gradients_of_a_path_share_their_scratch():
     forward = program(D.fully_connected_tensor_product("64x1o", "2e", "64x3o"), SHARED, BATCHED, BATCHED)
     found = planned(backward(forward))
