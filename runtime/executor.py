@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from stp.codegen import planner
 from stp.codegen.lane_kernel import LaneKernel
-from stp.codegen.plan import Plan
-from stp.ir import BATCHED, Batched, Buffer, Shared, Sizes
+from stp.codegen.plan import Plan, Target
+from stp.ir import BATCHED, Access, Batched, Buffer, Indexed, Program, Shared, Sizes, Term
+from stp.passes import normalize
 from stp.runtime.indices import pieces
 from stp.runtime.kernels import load
 from stp.runtime.runners import KernelRunner, runner
@@ -30,11 +32,10 @@ def _is_one_launch(plan: Plan) -> bool:
     )
 
 
-def _take(x: Tensor, rows: slice | Tensor) -> Tensor:
-    if isinstance(rows, slice):
-        return x[rows]
-    # With one index, torch starts a block for each row, which for short rows takes several times as long.
-    return x[rows[:, None], torch.arange(x.shape[1], device=x.device)]
+def _gathering(sizes: Sequence[int]) -> Program:
+    """Copies the rows that an index names, from buffers of these sizes."""
+    copies = (Term(Access(n, 0, (1,)), (Access(n, 0, (1,)),), (size,), (((), 1.0),)) for n, size in enumerate(sizes))
+    return Program(tuple(Buffer(size, Indexed(0)) for size in sizes), tuple(map(Buffer, sizes)), tuple(copies))
 
 
 class Executor:
@@ -43,6 +44,7 @@ class Executor:
         self.runners = [runner(step.kernel, plan, device, dtype) for step in plan.steps]
         self.outputs = range(len(plan.program.inputs), len(plan.program.inputs) + len(plan.program.outputs))
         self.is_one_launch = _is_one_launch(plan)
+        self._gather: Executor | None = None
 
     def load(self) -> None:
         """Get all kernels ready together, which is faster than each at its first launch."""
@@ -77,9 +79,10 @@ class Executor:
         before = [n for n, step in steps.items() if n not in repeated and buffers.keys() >= {*step.inputs}]
         self._run(before, buffers, indices, sizes)
         batched = {number for number, buffer in enumerate(self.plan.buffers) if buffer.rows == BATCHED}
-        read = batched & buffers.keys() & {n for number in repeated for n in steps[number].inputs}
+        read = sorted(batched & buffers.keys() & {n for number in repeated for n in steps[number].inputs})
         for rows, count, local_indices in pieces(indices, sizes.batch, piece):
-            local = {n: _take(x, rows) if n in read else x for n, x in buffers.items() if n in read or n not in batched}
+            local = {number: x for number, x in buffers.items() if number not in batched}
+            local.update(zip(read, self._take([buffers[number] for number in read], rows), strict=True))
             self._run(repeated, local, local_indices, Sizes(count, sizes.indexed))
             buffers |= {number: x for number, x in local.items() if number not in batched}
             for number in batched & local.keys() & {*self.outputs}:
@@ -87,6 +90,16 @@ class Executor:
                     buffers[number] = local[number].new_empty(sizes.batch, local[number].shape[1])
                 buffers[number][rows] = local[number]
         self._run(sorted(steps.keys() - {*before, *repeated}), buffers, indices, sizes)
+
+    def _take(self, tensors: Sequence[Tensor], rows: slice | Tensor) -> list[Tensor]:
+        if isinstance(rows, slice) or not tensors:
+            return [x[rows] for x in tensors]
+        # Torch starts a block for each row, which made a convolution in pieces 7% slower.
+        if self._gather is None:
+            target = Target(self.plan.target.device, self.plan.target.itemsize, "lane")
+            program = normalize(_gathering([x.shape[1] for x in tensors]))
+            self._gather = Executor(planner.plan(program, target), self.device, self.dtype)
+        return self._gather(tensors, [rows.int()], Sizes(len(rows), (len(tensors[0]),)))
 
     def _output(self, tensor: Tensor | None, buffer: Buffer, sizes: Sizes) -> Tensor:
         if tensor is None:
