@@ -1,4 +1,4 @@
-"""What lane and tile kernels share: the batch is cut into runs of rows, and the work on a run into jobs.
+"""What all kernels share: the batch is cut into runs of rows, and the work on a run into jobs.
 
 One program of a launch takes one run and one job. A run is consecutive rows, or, if the kernel has an owner index,
 the rows with one value of that index. An owner with too many rows leaves the rest to spill runs.

@@ -1,4 +1,4 @@
-"""The runners of lane and tile kernels, for numbers of rows that are not known until the package runs."""
+"""The runners of kernels, for numbers of rows that are not known until the package runs."""
 
 from __future__ import annotations
 
