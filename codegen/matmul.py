@@ -77,7 +77,7 @@ class MatmulPlan:
         lines = ["# storage+offset[extent:stride, ...] is a strided view"]
         lines += ["# in storage.T, the rows are innermost, and other strides count in whole blocks"] * self.transposed
         lines += [*map(str, self.setup), f"for each block of n <= {self.block} rows:"]
-        return "\n".join(lines + [f"    {step}" for step in self.steps or ["pass"]]) + "\n"
+        return "\n".join(lines + ([f"    {step.later()}" for step in self.steps] or ["    pass"])) + "\n"
 
 
 def plan_matmul(program: Program, device: Device, itemsize: int) -> MatmulPlan:
@@ -100,7 +100,7 @@ def arrange(program: Program, device: Device, itemsize: int, transposed: bool) -
     emit_products(order_products(dense, builder), builder)
     for terms in polynomials:
         emit_polynomials(terms, builder)
-    setup, steps = tuple(builder.setup), tuple(builder.finish())
+    steps, setup = tuple(builder.finish()), tuple(builder.setup)
 
     starts, row_scratch, call_scratch = _allocate(setup + steps)
     depth = DEPTH if device.runs_triton else SHORT_DEPTH

@@ -31,7 +31,7 @@ class Builder:
         read, written = {f.buffer for term in dense for f in term.factors}, {term.output.buffer for term in dense}
         self.inputs = [self._storage("input", n, buffer, n in read) for n, buffer in enumerate(program.inputs)]
         self.outputs = [self._storage("output", n, buffer, n in written) for n, buffer in enumerate(program.outputs)]
-        self._written = {storage: np.zeros(storage.size, bool) for storage in self.outputs if storage.batched}
+        self._written = {storage: np.zeros(storage.size, bool) for storage in self.outputs}
         self._assigned = {storage: written.copy() for storage, written in self._written.items()}
         self.one = self.constant(np.ones(()))
 
@@ -57,21 +57,20 @@ class Builder:
     def emit(self, operation: str, target: View, *sources: View, scale: float = 1.0, adds: bool = False) -> None:
         """Add a step. It sets scratch unless it `adds`, and adds to what earlier steps left in an output."""
         is_output = target.storage in self.outputs
-        step = Step(operation, target, sources, scale, (is_output and not self._claim(target)) or adds)
+        step = Step(operation, target, sources, scale, (is_output and not self._claim(target, operation)) or adds)
         if is_output or any(view.batched or view.storage in self._varying for view in step.views):
             self._varying.add(target.storage)
             self.steps.append(step)
         else:
             self.setup.append(step)
 
-    def _claim(self, target: View) -> bool:
-        """Note a write to an output, and say whether it is the first to all of its elements."""
-        if not target.batched:
-            return False
-        positions, written = target.positions(), self._written[target.storage]
-        first = not written[positions].any()
-        written[positions] = True
-        self._assigned[target.storage][positions] |= first
+    def _claim(self, target: View, operation: str) -> bool:
+        """Note a write to an output, and say whether it sets its elements: only the first to all of them may."""
+        written, assigned = (_part(marks[target.storage], target) for marks in (self._written, self._assigned))
+        # Other operations take more calls to set a shared output than clearing it does.
+        first = (target.batched or operation == "matmul") and not written.any()
+        written[...] = True
+        assigned[...] |= first
         return first
 
     def gather(self, target: View, storage: Storage, positions: NDArray[np.int64]) -> None:
@@ -87,19 +86,20 @@ class Builder:
         if (flat := source.merge(groups)) is None:
             self.emit("copy", packed := self.scratch(source.shape), source)
             return self.scatter(storage, positions, packed, scale)
-        if storage.batched:
-            self._written[storage][positions] = True
+        self._written[storage][positions] = True
         self.steps.append(Step("scatter", View.whole(storage), (flat, self.constant(positions.ravel())), scale, True))
 
     def finish(self) -> list[Step]:
         """The steps of a block, with the clearing of outputs and the traffic between buffers and scratch added."""
-        before, after = [], []
+        before: list[Step] = []
+        after: list[Step] = []
         used = {view.storage for step in self.steps for view in step.views}
-        used |= {s for s, buffer in zip(self.outputs, self.program.outputs, strict=True) if buffer.rows == BATCHED}
+        used |= {s for s, b in zip(self.outputs, self.program.outputs, strict=True) if not isinstance(b.rows, Indexed)}
         for storage, assigned in self._assigned.items():
-            unset = np.flatnonzero(~assigned)
-            if unset.size and storage in used:
-                before.append(Step("zero", View.whole(storage).narrow(1, int(unset[0]), int(np.ptp(unset)) + 1)))
+            if storage in used and not assigned.all():
+                start, stop = int(assigned.argmin()), storage.size - int(assigned[::-1].argmin())
+                clear = Step("zero", View.whole(storage).narrow(1, start, stop - start))
+                (before if storage.batched else self.setup).append(clear)
         for number, (buffer, storage) in enumerate(zip(self.program.inputs, self.inputs, strict=True)):
             if storage.kind == "scratch" and storage in used:
                 before += self._loads(number, buffer, View.whole(storage).narrow(1, 0, buffer.size))
@@ -127,6 +127,12 @@ class Builder:
         if block.strides == (block.shape[1], 1) and not block.storage.transposed:
             return block
         return View.whole(Storage("scratch", next(self._numbers), block.shape[1], True))
+
+
+def _part(row: NDArray, view: View) -> NDArray:
+    """The view's elements in an array that stands for one row of its storage."""
+    strides = [stride * row.itemsize for stride in view.strides]
+    return np.lib.stride_tricks.as_strided(row[view.offset :], [abs(extent) for extent in view.shape], strides)
 
 
 def _copy(target: View, source: View) -> Step:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -156,6 +156,11 @@ class Step:
     def sums_rows(self) -> bool:
         """Whether it is a matrix product that sums over the rows."""
         return self.operation == "matmul" and self.sources[0].shape[-1] < 0
+
+    def later(self) -> Step:
+        """The step for the blocks after the first, which add to what it left in a shared output."""
+        shared = self.target.storage.kind == "output" and not self.target.storage.batched
+        return replace(self, accumulate=True) if shared else self
 
     def __str__(self) -> str:
         scale = "" if self.scale == 1 else f"{self.scale:.6g} * "

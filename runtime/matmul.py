@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stp.codegen.matmul import MatmulPlan
 from stp.codegen.matmul_steps import View
-from stp.ir import Batched, Buffer, Indexed, Shared, Sizes
+from stp.ir import Buffer, Indexed, Shared, Sizes
 from stp.runtime.matmul_operations import Table, function
 from stp.runtime.tracing import lasting_tensor
 
@@ -41,9 +41,9 @@ class MatmulRunner:
         self.plan, self.device, self.dtype = plan, device, dtype
         views = list(dict.fromkeys(view for step in plan.setup + plan.steps for view in step.views))
         places = {view: n for n, view in enumerate(views)}
-        self.setup, self.steps = (
+        self.first, self.later = (
             [(function(step, plan), [places[view] for view in step.views]) for step in steps]
-            for steps in (plan.setup, plan.steps)
+            for steps in (plan.setup + plan.steps, [step.later() for step in plan.steps])
         )
         self.tables = {places[step.sources[0]]: step for step in plan.steps if step.operation == "polynomials"}
         self.fixed: list[Tensor | None] = [None] * len(views)
@@ -72,9 +72,9 @@ class MatmulRunner:
     def __call__(self, inputs: Sequence[Tensor], indices: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
         plan, batch = self.plan, sizes.batch
         outputs = [
-            torch.empty(batch, buffer.size, dtype=self.dtype, device=self.device)
-            if isinstance(buffer.rows, Batched)
-            else torch.zeros(sizes.rows(buffer), buffer.size, dtype=self.dtype, device=self.device)
+            (torch.empty if batch and not isinstance(buffer.rows, Indexed) else torch.zeros)(
+                sizes.rows(buffer), buffer.size, dtype=self.dtype, device=self.device
+            )
             for buffer in plan.program.outputs
         ]
         if not batch:
@@ -89,7 +89,7 @@ class MatmulRunner:
         # index_add_ takes three times as long with int32 on the CPU.
         given, block = [*inputs, *outputs, *map(Tensor.long, indices)], self._known_block if lasts else self._block
         with torch.inference_mode():  # views and writes that torch need not track take a sixth less time
-            _run(self.setup + self.steps, first := block(scratch, rows), given, 0)
+            _run(self.first, first := block(scratch, rows), given, 0)
             if rows < batch:
                 last = block(scratch, batch % rows) if batch % rows else first
                 self._run_others(first, last, given, outputs, range(rows, batch, rows))
@@ -110,7 +110,7 @@ class MatmulRunner:
                 for total, output in totals:
                     total.add_(output)
                     output.zero_()
-            _run(self.steps, block if count < len(rest) else last, given, first)
+            _run(self.later, block if count < len(rest) else last, given, first)
         for total, output in totals:
             output.add_(total)
 

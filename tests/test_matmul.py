@@ -385,3 +385,8 @@ def test_a_cpu_copies_a_few_runs_of_slots_instead_of_gathering_them():
     program = gradient(program_of(elementwise_tensor_product("64x1o+64x2e", "64x1o+64x2e", ["2e"])))
     assert {"gather", "scatter"} <= operations(plan_matmul(program, GPU, 4)).keys()
     assert operations(plan_matmul(program, CPU, 4)).keys() == {"polynomials", "copy"}
+
+
+def test_the_gradient_of_a_shared_matrix_is_not_cleared_first():
+    plan = plan_matmul(gradient(program_of(linear(WIDE, WIDE, layout="ir_mul"), SHARED)), CPU, 4)
+    assert plan.steps and not any(step.operation == "zero" or step.accumulate for step in plan.setup + plan.steps)
