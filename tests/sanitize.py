@@ -43,6 +43,9 @@ def main():
     convolve(channelwise("mul_ir"), orders=2)
     convolve(channelwise("ir_mul"), orders=2)
     convolve(connected(shared_weights=True))
+    heavy = "33x2e", "6x1o", "21x2o"
+    for shared in True, False:  # split, with a tile kernel and with a row kernel
+        convolve(stp.FullyConnectedTensorProduct(*heavy, shared_weights=shared, internal_weights=False, backend="tile"))
     linear = stp.Linear("33x0e+10x1o", "20x0e+17x1o", species=5, layout="ir_mul", backend="triton").to(DEVICE)
     linear(normal(EDGES, 63), torch.randint(4, (EDGES,), device=DEVICE)).square().sum().backward()
     convolve(stp.ChannelwiseTensorProduct("96x0e+10x1o", "0e+1o"))  # the plan for few rows
