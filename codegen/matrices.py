@@ -40,7 +40,8 @@ def add_tiles(steps: Steps, terms: Sequence[Term]) -> list[Term]:
         if not reduces:
             contractions = steps.side_by_side(contractions)
             views = {view for found in contractions for view in found.written()}
-            contractions += [a for a in map(as_addend, rest) if a and a.length <= 256 and a.written() <= views]
+            addends = (as_addend(term) for term in rest if not _has_features(steps, term))
+            contractions += [a for a in addends if a and a.length <= 256 and a.written() <= views]
             taken = {found.term for found in contractions}
             rest = [term for term in rest if term not in taken]
         reason = "a matrix's gradient is a sum over rows" if reduces else "many rows share a matrix"
@@ -65,6 +66,8 @@ def add_row_products(steps: Steps, terms: Sequence[Term]) -> list[Term]:
 
 
 def legal_contraction(steps: Steps, term: Term) -> Contraction | None:
+    if _has_features(steps, term):
+        return None
     for position, access in enumerate(term.accesses):
         found = as_contraction(term, position) if is_common(steps, access) else None
         if found and (found.reduces or (_is_writable(steps, term) and steps.rows(term.output) != steps.rows(access))):
@@ -101,6 +104,11 @@ def _is_writable(steps: Steps, term: Term) -> bool:
     """Whether the output has a row for each row of the batch, or may take atomic adds."""
     rows = steps.rows(term.output)
     return rows == BATCHED or (isinstance(rows, Indexed) and not steps.target.deterministic)
+
+
+def _has_features(steps: Steps, term: Term) -> bool:
+    """Only lane kernels and matmul compute them."""
+    return any(steps.buffers[factor.buffer].computes(factor) for factor in term.factors)
 
 
 def _has_products(steps: Steps) -> bool:

@@ -109,9 +109,9 @@ class Steps:
             rows = self.buffers[buffer].rows
             if owner is None or self.target.few_rows or not scattered(rows, owner) or not strided(terms, buffer):
                 continue
-            if buffer not in written:
+            if buffer not in written and not self.buffers[buffer].features:
                 terms = self._transposed(terms, buffer, rows)
-            elif not self.target.deterministic:
+            elif buffer in written and not self.target.deterministic:
                 terms, size, copies = relayout(terms, buffer, len(self.buffers))
                 self.scratch(size, rows)
                 afterwards.append(([reverse(copy) for copy in copies], rows))
@@ -172,8 +172,6 @@ class Steps:
     def _started(self, outputs: Sequence[int], over: Rows) -> frozenset[int]:
         """Which outputs may hold a value already. Shared ones do not count: each run writes a partial sum."""
         earlier = {output for step in self.steps for output in step.outputs}
-        if self.in_pieces and isinstance(over, Shared):  # this step waits for the last piece, and so for later steps
-            return frozenset(range(len(outputs)))
         return frozenset(
             number
             for number, output in enumerate(outputs)

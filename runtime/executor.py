@@ -89,7 +89,12 @@ class Executor:
                 if number not in buffers:
                     buffers[number] = local[number].new_empty(sizes.batch, local[number].shape[1])
                 buffers[number][rows] = local[number]
-        self._run(sorted(steps.keys() - {*before, *repeated}), buffers, indices, sizes)
+        for number in sorted(steps.keys() - {*before, *repeated}):
+            # This step has waited for later ones, and must not store over what they wrote.
+            written = {n: buffers.pop(n) for n in steps[number].outputs if n in buffers}
+            self._run([number], buffers, indices, sizes)
+            for n, x in written.items():
+                buffers[n] += x.view_as(buffers[n])
 
     def _take(self, tensors: Sequence[Tensor], rows: slice | Tensor) -> list[Tensor]:
         if isinstance(rows, slice) or not tensors:

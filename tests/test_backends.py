@@ -10,7 +10,7 @@ from stp.codegen.device import DEVICES
 from stp.codegen.plan import Target
 from stp.derivatives import vjp
 from stp.interpret import interpret
-from stp.ir import BATCHED, SHARED, Access, Buffer, Indexed, Program, Shared, Sizes, Term
+from stp.ir import BATCHED, SHARED, Access, Buffer, Feature, Indexed, Program, Shared, Sizes, Term
 from stp.lower import lower
 from stp.passes import normalize
 from stp.runtime.devices import limits
@@ -124,6 +124,28 @@ def test_a_sum_made_after_the_last_piece_keeps_what_the_pieces_added(device, det
     summed = Term(Access(0, 0, (0,)), (Access(2, 0, (1,)),), (96,), one)
     inputs = Buffer(4), Buffer(8, Indexed(0)), Buffer(96)
     check(Program(inputs, (Buffer(32, SHARED),), (radial, summed)), "tile", device, 0, 7, group=True)
+
+
+def test_a_layout_restored_after_the_last_piece_keeps_what_the_pieces_added(device, poisoned, monkeypatch):
+    """The gradient of `x` comes from a lane kernel, in another layout, and from a matrix product after it."""
+    monkeypatch.setattr(planner, "PIECE_BYTES", 1)
+    monkeypatch.setattr("stp.runtime.routine.many_rows", lambda program: 0)
+    monkeypatch.setattr("stp.runtime.routine.limits", lambda device, backend: limits(device, "triton"))
+    monkeypatch.setattr("stp.runtime.routine._LIVE", {})
+    paths = [(0, 0, 0, "uvu", True), (0, 0, 1, "uvw", True)]
+    descriptor = stp.descriptors.tensor_product("32x1o", "4x1o", "32x1e+8x2e", paths)
+    forward = normalize(lower(descriptor)).with_rows([SHARED, Indexed(1), BATCHED], [Indexed(0)])
+    check(vjp(forward, [1], [0]), "auto", device, 0, 3, group=True)
+
+
+@pytest.mark.parametrize("rows", [BATCHED, Indexed(1)])
+def test_a_feature_is_computed_beside_a_matrix(rows, mixed, device, poisoned):
+    matrix, x, square = Access(0, 0, (16, 1)), Access(1, 0, (2, 0)), Access(1, 32, (0, 0))
+    output, one = Access(0, 0, (0, 1)), (((), 1.0),)
+    products = (matrix, x), (matrix, x, square), (Access(1, 0, (0, 1)), square)
+    inputs = Buffer(256, SHARED), Buffer(32, rows, (Feature(((1.0, (0, 0)),), ()),))
+    program = Program(inputs, (Buffer(16, Indexed(0)),), tuple(Term(output, p, (16, 16), one) for p in products))
+    check(program, "tile", device, 0, 3, group=True)
 
 
 def test_tied_matrices_a_row_apart_are_not_one_wide_product(device, poisoned, monkeypatch):
