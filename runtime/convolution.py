@@ -16,6 +16,7 @@ from stp.runtime.radial import Radial, folded, matrix_product, with_radial
 
 # Expanded weights are kept for the backward pass up to this size. Larger ones are made in pieces, and again there.
 MOST_WEIGHT_BYTES = 4 * 2**30
+MOST_CPU_WEIGHT_BYTES = 32 * 2**20  # malloc maps larger arrays anew in every call, which costs more than recomputing
 
 
 class Graph:
@@ -113,8 +114,11 @@ class Convolution(nn.Module):
                 raise ValueError(f"weight must be (hidden, matrix[, bias[, scale]]), but is a tuple of {len(weight)}")
             hidden, matrix = folded(Radial(*weight), compiled, graph.receivers.length)
             size = hidden.shape[0] * matrix.shape[1] * hidden.element_size()
+            # A compiled graph would be compiled again at a limit that ordinary sizes cross.
+            eager_cpu = hidden.is_cpu and not torch.compiler.is_compiling()
+            most = min(MOST_WEIGHT_BYTES, MOST_CPU_WEIGHT_BYTES) if eager_cpu else MOST_WEIGHT_BYTES
             # An exported graph serves any number of edges, so it takes the way that suits any number.
-            if torch.compiler.is_exporting() or size > MOST_WEIGHT_BYTES:
+            if torch.compiler.is_exporting() or size > most:
                 inputs = matrix.T.flatten(), x, y, hidden
                 return _Call(with_radial(compiled, matrix.shape[0]), inputs, {1: graph.senders}, graph)
             inputs = matrix.flatten(), hidden, x, y

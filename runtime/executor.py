@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stp.codegen import planner
 from stp.codegen.lane_kernel import LaneKernel
+from stp.codegen.matmul import MatmulPlan
 from stp.codegen.plan import Plan, Target
 from stp.ir import BATCHED, Access, Batched, Buffer, Indexed, Program, Shared, Sizes, Term
 from stp.passes import normalize
@@ -22,9 +23,13 @@ def shape(buffer: Buffer, sizes: Sizes) -> tuple[int, ...]:
     return (buffer.size,) if isinstance(buffer.rows, Shared) else (sizes.rows(buffer), buffer.size)
 
 
-def _is_one_launch(plan: Plan) -> bool:
-    """Whether a lane kernel writes all outputs, and leaves nothing to add up."""
-    if len(plan.steps) != 1 or not isinstance(kernel := plan.steps[0].kernel, LaneKernel):
+def _is_one_call(plan: Plan) -> bool:
+    """Whether one step writes all outputs, and leaves nothing to convert, to group or to add up."""
+    if len(plan.steps) != 1 or len(plan.steps[0].outputs) != len(plan.program.outputs):
+        return False
+    if isinstance(kernel := plan.steps[0].kernel, MatmulPlan):
+        return plan.double == (plan.target.itemsize == 8) and not plan.target.grouped
+    if not isinstance(kernel, LaneKernel):
         return False
     summed = kernel.spilled or any(isinstance(buffer.rows, Shared) for buffer in plan.program.outputs)
     return (
@@ -43,7 +48,7 @@ class Executor:
         self.plan, self.device, self.dtype = plan, device, dtype
         self.runners = [runner(step.kernel, plan, device, dtype) for step in plan.steps]
         self.outputs = range(len(plan.program.inputs), len(plan.program.inputs) + len(plan.program.outputs))
-        self.is_one_launch = _is_one_launch(plan)
+        self.is_one_call = _is_one_call(plan)
         self._gather: Executor | None = None
 
     def load(self) -> None:
@@ -53,8 +58,8 @@ class Executor:
 
     def bound(self, sizes: Sizes) -> Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]:
         """A function of the inputs and indices. Small calls spend longer on the host than in their one kernel."""
-        if self.is_one_launch and sizes.batch and isinstance(only := self.runners[0], KernelRunner):
-            return only.bound(self.plan.steps[0].inputs, sizes)
+        if self.is_one_call and sizes.batch:
+            return self.runners[0].bound(self.plan.steps[0].inputs, sizes)
         return functools.partial(self, sizes=sizes)
 
     def __call__(self, inputs: Sequence[Tensor], indices: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:

@@ -48,7 +48,8 @@ def run_plainly(
 ) -> Sequence[Tensor]:
     """Record the call for autograd, without the dispatcher."""
     # Asking about a leaf that `autograd.grad` returns costs an exception, which takes ten times as long as a view.
-    inputs = [x.view_as(x) if x.is_leaf and x.requires_grad and type(x) is Tensor else x for x in inputs]
+    if len(inputs) > 1:  # about a lone input, nothing is asked
+        inputs = [x.view_as(x) if x.is_leaf and x.requires_grad and type(x) is Tensor else x for x in inputs]
     return _apply((routine, indices, counts, None), *inputs)
 
 

@@ -155,6 +155,16 @@ class LibraryRunner:
             for new, earlier in zip(results, started, strict=True)
         ]
 
+    def bound(self, read: Sequence[int], sizes: Sizes) -> Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]:
+        """The same for a step that is alone in its plan, and whose tensors need no converting."""
+        run, shared = self.run, [isinstance(buffer.rows, Shared) for buffer in self.run.plan.program.outputs]
+
+        def call(inputs: Sequence[Tensor], indices: Sequence[Tensor]) -> list[Tensor]:
+            outputs = run([inputs[n].contiguous() for n in read], indices, sizes)
+            return [y.squeeze_(0) if is_shared else y for y, is_shared in zip(outputs, shared, strict=True)]
+
+        return call
+
 
 def runner(kernel: Kernel, plan: Plan, device: torch.device, dtype: torch.dtype) -> KernelRunner | LibraryRunner:
     if isinstance(kernel, MatmulPlan):

@@ -308,7 +308,7 @@ def test_bad_calls(device):
         stp.Graph(torch.tensor([0, -1]), torch.tensor([0, 2]), 3)
     with pytest.raises(ValueError, match="this product has no weights"):
         stp.Convolution(stp.FullTensorProduct("20x0e", "4x0e"))(x, y, (hidden, matrix), graph)
-    with pytest.raises(TypeError, match="one of stp's tensor products, but is Linear"):
+    with pytest.raises(TypeError, match="one of stp's tensor products of x and y, but is Linear"):
         stp.Convolution(stp.Linear("0e", "0e"))
-    with pytest.raises(ValueError, match="'sum' or 'mean', but is 'max'"):
+    with pytest.raises(ValueError, match="'sum', 'mean', but is 'max'"):
         stp.Convolution(conv.product, "max")
