@@ -74,7 +74,11 @@ class Executor:
         for number in steps:
             step = self.plan.steps[number]
             counts = sizes if isinstance(step.over, Batched) else Sizes(sizes.rows(Buffer(0, step.over)))
-            inputs, started = [buffers[n] for n in step.inputs], [buffers.get(n) for n in step.outputs]
+            # No step writes scratch space whose terms all cancel.
+            inputs = [
+                buffers[n] if n in buffers else self._output(None, self.plan.buffers[n], sizes) for n in step.inputs
+            ]
+            started = [buffers.get(n) for n in step.outputs]
             buffers.update(zip(step.outputs, self.runners[number](inputs, started, indices, counts), strict=True))
 
     def _run_in_pieces(self, buffers: dict[int, Tensor], indices: Sequence[Tensor], sizes: Sizes, piece: int) -> None:

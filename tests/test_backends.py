@@ -148,6 +148,16 @@ def test_a_feature_is_computed_beside_a_matrix(rows, mixed, device, poisoned):
     check(program, "tile", device, 0, 3, group=True)
 
 
+def test_scratch_space_is_zero_where_all_its_terms_cancel(device, poisoned):
+    """No kernel computes the cross product of a vector with itself, but the weights' gradient reads it."""
+    descriptor = stp.descriptors.tensor_product("4x1e", "4x1e", "18x1e", [(0, 0, 0, "uuw", True)])
+    square = stp.SegmentedPolynomial([72, 12], [54], [(descriptor, (0, 1, 1), 0)])
+    program = vjp(normalize(lower(square)), [0], [0])
+    inputs = [torch.randn(3, b.size, device=device) for b in program.inputs]
+    (gradient,) = Routine.of(program, "tile").execute(inputs, [], [3])
+    assert program.terms and gradient.shape == (3, 72) and not gradient.any()
+
+
 def test_tied_matrices_a_row_apart_are_not_one_wide_product(device, poisoned, monkeypatch):
     """The second's columns follow the first's, but so does the first's next row."""
     monkeypatch.setattr("stp.runtime.routine.many_rows", lambda program: 0)
