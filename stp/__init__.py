@@ -46,7 +46,12 @@ __all__ = [name for name in _NAMES if name != "Calculator"]  # `import *` and `h
 def __getattr__(name: str) -> Any:
     if name not in _NAMES:
         raise AttributeError(f"module 'stp' has no attribute {name!r}")
-    module = importlib.import_module(f"stp.{_HOMES.get(name, name)}")
+    try:
+        module = importlib.import_module(f"stp.{_HOMES.get(name, name)}")
+    except ModuleNotFoundError as error:
+        if error.name in ("ase", "vesin"):
+            error.add_note(f"stp.{name} needs stp's extra `dynamics`: pip install ase vesin")
+        raise
     globals()[name] = getattr(module, name) if name in _HOMES else module
     return globals()[name]
 

@@ -27,7 +27,7 @@ def checkout(tmp_path):
     copy = tmp_path / "a checkout"
     for folder in (*FOLDERS, "scripts"):
         shutil.copytree(ROOT / folder, copy / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "constraints.txt", "requirements-models.txt", "README.md"):
+    for name in ("pyproject.toml", "constraints.txt", "requirements-models.txt", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
     return copy
 
@@ -56,6 +56,7 @@ def test_an_installed_copy_runs_the_demo(package, checkout, tmp_path):
     }
     assert {file.relative_to(site) for file in site.rglob("*.py")} == sources
     assert (site / "stp" / "py.typed").exists()
+    assert next(site.glob("*.dist-info/licenses/LICENSE")).read_text() == (ROOT / "LICENSE").read_text()
     shutil.rmtree(checkout)
 
     def python(*arguments):
@@ -65,6 +66,11 @@ def test_an_installed_copy_runs_the_demo(package, checkout, tmp_path):
     output = python("-m", "stp.demo")
     assert output.count(", ok\n") == output.count("ms with all gradients") == 2
     assert output.count("Plan for an H100") == (0 if torch.cuda.is_available() else 2)
+
+
+def test_the_calculator_names_the_extra_that_it_needs():
+    code = "import sys, stp; sys.modules['ase'] = None; stp.Calculator"
+    assert "needs stp's extra `dynamics`" in run(sys.executable, "-c", code, cwd=ROOT, status=1)
 
 
 def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):
