@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from stp import descriptors
-from stp.descriptors.assembly import choose, choose_layouts
+from stp.checks import choose
+from stp.descriptors.assembly import choose_layouts
 from stp.descriptors.groups import O3
 from stp.descriptors.harmonic_recurrence import HarmonicRecurrence
 from stp.descriptors.harmonics import NORMALIZATIONS, DegreesLike, harmonic_irreps
@@ -54,7 +55,15 @@ class SphericalHarmonics(Layer):
 
     @normalize.setter
     def normalize(self, normalize: bool) -> None:
-        recurrence = _recurrence(self.irreps_in, self.irreps_out, normalize, self.normalization, self.layout_out)
+        self._rebuild(normalize, self.normalization)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "normalization" and name in vars(self):
+            self._rebuild(self.normalize, value)
+        super().__setattr__(name, value)
+
+    def _rebuild(self, normalize: bool, normalization: str) -> None:
+        recurrence = _recurrence(self.irreps_in, self.irreps_out, normalize, normalization, self.layout_out)
         self.compiled = Compiled(recurrence, self.compiled.backend)
 
     @property

@@ -137,3 +137,12 @@ def test_a_module_saved_by_the_first_release_still_normalises():
     module = pickle.loads((Path(__file__).parent / "saved" / "first_release_harmonics.pickle").read_bytes())
     x = 3 * torch.randn(4, 3, dtype=torch.float64)
     assert error(module(x), o3.spherical_harmonics([0, 1, 2], x, True, "component")) < 1e-14
+
+
+def test_the_normalization_can_be_set_as_in_e3nn():
+    ours, theirs, x = stp.SphericalHarmonics([1, 2], True), o3.SphericalHarmonics([1, 2], True), torch.randn(5, 3)
+    ours.normalization = theirs.normalization = "norm"
+    with pytest.raises(ValueError, match="normalization must be one of"):
+        ours.normalization = "unit"
+    assert ours.normalization == "norm"
+    torch.testing.assert_close(ours(x), theirs(x))
