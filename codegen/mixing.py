@@ -16,9 +16,9 @@ from stp.ir import BATCHED, Buffer, Term
 # From 15 fully connected products on an H100: one number's way through scratch space costs as much as so many scalar
 # terms in a tile kernel, where those that cannot be loaded as vectors cost so many times more.
 SCRATCH_COST, UNALIGNED_COST = 12, 3
-# From 11 products with weights for each row: a lane kernel keeps up with so many scalar products for each weight. One
-# with a third channel mode repeats its coupling for each block of it.
-HEAVY_COUPLING, THIRD_MODE_COST = 32, 4
+# From 11 products with weights for each row: a lane kernel keeps up with so many scalar products for each weight. If
+# every operand has channels, it also repeats the coupling for each block of them, and sums across threads.
+HEAVY_COUPLING, ALL_CHANNELS_COST = 32, 4
 
 
 def choose_splits(steps: Steps, terms: Sequence[Term]) -> dict[Term, Split]:
@@ -63,9 +63,13 @@ def _row_splits(steps: Steps, candidates: Mapping[Term, Sequence[Split]]) -> dic
     chosen = _smallest(options)
     pairs = [split.pair for split in chosen.values()]
     weights = sum(pair.depth * pair.width for pair in pairs)
-    work = sum(term.products * (THIRD_MODE_COST if len(term.extents) - term.rank > 2 else 1) for term in chosen)
+    work = sum(term.products * (ALL_CHANNELS_COST if _all_have_channels(term) else 1) for term in chosen)
     large = any(is_large(pair.depth, pair.width) for pair in pairs) and sum(pair.size for pair in pairs) < weights
     return chosen if steps.target.backend == "tile" or (large and work >= HEAVY_COUPLING * weights) else {}
+
+
+def _all_have_channels(term: Term) -> bool:
+    return all(any(access.strides[term.rank :]) for access in term.accesses)
 
 
 def _smallest(options: Mapping[Term, Sequence[Split]]) -> dict[Term, Split]:

@@ -48,8 +48,10 @@ def plan(program: Program, target: Target) -> Plan:
 
 def many_rows(program: Program) -> int:
     """The batch from which a matrix or an index repays further launches, or zero if the program has neither."""
+    if has_matrices(program):  # one that also couples may be split, which takes launches for each output
+        return rows_in_a_launch(program) * (len(program.outputs) if program.degree > 2 else 1)
     indexed = any(isinstance(buffer.rows, Indexed) for buffer in (*program.inputs, *program.outputs))
-    return rows_in_a_launch(program) if indexed or has_matrices(program) else 0
+    return rows_in_a_launch(program) if indexed else 0
 
 
 def rows_in_a_launch(program: Program) -> int:

@@ -10,7 +10,7 @@ import pytest
 import stp
 from stp.codegen.device import DEVICES, KIB
 from stp.codegen.plan import KINDS, Target
-from stp.codegen.planner import PIECE_BYTES, plan
+from stp.codegen.planner import PIECE_BYTES, many_rows, plan
 from stp.derivatives import vjp
 from stp.ir import BATCHED, SHARED, Indexed, Sizes
 from stp.lower import lower
@@ -130,8 +130,14 @@ def test_weights_for_each_row_leave_the_lanes_only_under_heavy_coupling():
 
     assert per_row("48x0e+10x1o", "0e+1o+2e", "48x0e+10x1o") == {"lane"}
     assert per_row("57x6o", "8x3e", "65x4o") == {"lane", "row"}
+    assert "row" in kinds(planned(program(D.channelwise_tensor_product("27x2o", "18x1o"), *[BATCHED] * 3)))
     assert per_row("57x6o", "8x3e", "65x4o", few_rows=True) == {"lane"}
     assert "row" not in per_row("57x6o", "8x3e", "65x4o", device="b200", itemsize=8)
+
+
+def test_a_fully_connected_product_and_its_gradients_have_about_the_same_small_batches():
+    forward = fully_connected("8x0e+8x1o")
+    assert many_rows(backward(forward)) == pytest.approx(many_rows(forward), rel=0.01) != 0
 
 
 def test_the_gradients_of_a_path_share_their_scratch():
