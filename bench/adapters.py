@@ -118,14 +118,18 @@ def _stp(variant: Variant, problem: Problem, device: torch.device) -> Runner:
 
 
 def _by_descriptor(problem: Problem, compiled: Call, indices: Indices) -> Call:
-    """A descriptor takes its weights first, and leaves the radial layer and the normalising of vectors to torch."""
+    """A descriptor takes its weights first, and leaves the normalising of vectors to torch."""
     import stp
 
     if isinstance(indices, Graph):
         graph = stp.Graph(indices.senders, indices.receivers, indices.nodes)
-        return problem.with_radial_layer(
-            lambda x, y, weight: compiled(weight, x, y, gather={1: graph.senders}, scatter=graph.receivers)
-        )
+        edges = {"gather": {1: graph.senders}, "scatter": graph.receivers}
+        if not problem.case.radial:
+            return lambda x, y, weight: compiled(weight, x, y, **edges)
+        layer = stp.SegmentedTensorProduct.from_subscripts("hw,h,w")
+        layer.add_path(None, None, None, dims={"h": problem.case.radial, "w": problem.weights})
+        expand = stp.compile(layer)
+        return lambda x, y, hidden, matrix: compiled(expand(matrix.flatten(), hidden), x, y, **edges)
     if indices is not None:
         return lambda x, weight: compiled(weight, x, gather={0: indices})
     if problem.case.kind == "harmonics":
