@@ -42,8 +42,14 @@ def plan(program: Program, target: Target) -> Plan:
         steps.matmul(terms, "it was asked for" if target.backend == "matmul" else "this device does not run Triton")
     scratch = sum(buffer.size for buffer in steps.buffers[len(operands) :] if buffer.rows == BATCHED)
     scratch += sum(step.kernel.packed_row for step in steps.steps if isinstance(step.kernel, tile_kernel.TileKernel))
-    piece = max(1, PIECE_BYTES // (scratch * target.itemsize)) if steps.in_pieces and scratch else None
+    piece = _piece(scratch * target.itemsize) if steps.in_pieces and scratch else None
     return Plan(program, target, tuple(steps.buffers), tuple(steps.steps), itemsize == 8, piece)
+
+
+def _piece(row_bytes: int) -> int:
+    """In fours, so that each piece starts as aligned as the batch does, and needs no kernels of its own."""
+    rows = max(1, PIECE_BYTES // row_bytes)
+    return rows - rows % 4 or rows
 
 
 def many_rows(program: Program) -> int:
