@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from numpy.typing import NDArray
 
@@ -23,6 +24,7 @@ from stp.ir import Program, Shared
 GPU_BUDGET = 512 * MIB  # for a block's intermediates
 CPU_CACHES = 4  # a step touches only part of a block: of budgets from 0.5 to 28 MiB, 8 was fastest on a Zen 5 core
 ALIGNMENT = 16  # elements
+SHORTEST_PART = 192  # rows. Steps on fewer are too small for torch to use threads
 
 # A float32 sum of n numbers in a row is off by about 2e-8 * sqrt(n). A CPU's BLAS sums so if a factor is narrow.
 DEPTH, SHORT_DEPTH = 1024, 64
@@ -47,6 +49,24 @@ class MatmulPlan:
     def scratch(self, rows: int) -> int:
         """The elements that a block of this many rows needs."""
         return self.call_scratch + rows * self.row_scratch
+
+    def divide(self, batch: int, threads: int) -> tuple[int, int]:
+        """The rows of a block, and the number of parts in it that are each transposed on their own.
+
+        Torch shares a step among threads by its outermost axis. Unless that is a part, each step of a transposed block
+        gives a thread other elements than the last one did, which it must fetch from another core's cache.
+        """
+        if threads > 1 and batch >= 2 * SHORTEST_PART and self.has_parts:
+            room = (self.lasting - self.call_scratch - 1) // max(self.row_scratch, 1)
+            rows = batch // -(-batch // max(self.block, min(threads * self.block, room)))
+            if (parts := min(threads, rows // SHORTEST_PART)) > 1:
+                return rows - rows % parts, parts
+        return -(-batch // -(-batch // self.block)), 1
+
+    @cached_property
+    def has_parts(self) -> bool:
+        """Threads share a table of polynomials by its slots in any case."""
+        return self.transposed and all(step.operation != "polynomials" for step in self.steps)
 
     def depth_of(self, step: Step) -> int:
         return _depth(step, self.depth)

@@ -15,6 +15,7 @@ INTERLEAVED_ELEMENT = 1.5  # to write a product with short axes innermost, and f
 LOOP, PLANE = 1.0, 20.0  # to start on the innermost axis, and on the two innermost
 TRANSPOSED_ELEMENT = 0.6  # measured as 0.4, but torch transposes on one core however many there are
 MULTIPLY_ADD = 0.02  # in a matrix product
+TRANSPOSED_MULTIPLY_ADD = 0.022  # the same with the rows innermost, which gains less from threads
 MATRIX = 60.0  # to start on one matrix of a batch
 TINY = 400  # multiply-adds. Torch does not hand smaller matrices of a batch to BLAS, and takes about 1 for each
 CALL = 1500.0  # of any torch function
@@ -68,7 +69,8 @@ def _matmul(step: Step, width: float) -> float:
     if stack and 0 < each < TINY:
         return per_row([*stack, each])
     traffic = sum(per_row(view.shape) for view in step.views)
-    return width * (MULTIPLY_ADD * per_row([*stack, each]) + ELEMENT / 2 * traffic) + MATRIX * per_row(stack)
+    rate = TRANSPOSED_MULTIPLY_ADD if any(view.storage.transposed for view in step.views) else MULTIPLY_ADD
+    return width * (rate * per_row([*stack, each]) + ELEMENT / 2 * traffic) + MATRIX * per_row(stack)
 
 
 def _to_table(view: View) -> float:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stp.codegen.matmul_builder import Builder
-from stp.codegen.matmul_costs import per_row
+from stp.codegen.matmul_costs import TINY, VECTOR, per_row
 from stp.codegen.matmul_order import Leaf, Node, Product, Write
 from stp.codegen.matmul_steps import ROWS, View, strided, volume
 
@@ -24,6 +24,7 @@ Axes = tuple[tuple[int, ...], ...]
 
 SMALL = 256  # moving this many elements of each of 64 rows takes about as long as one torch call
 SHORT_SUM = 3  # so few products are added one by one, which spares writing them all
+FEW_VECTORS = 5  # each takes a call
 SMALL_GATHER = 24  # a CPU gathers about four times slower than it copies, so only such short pieces gain
 
 
@@ -128,6 +129,13 @@ def _as_matrices(view: View | None) -> View | None:
             if strides[outer] >= length:
                 return replace(view, strides=tuple(strides))
     return None
+
+
+def _is_few_vectors(target: View, right: View) -> bool:
+    """Whether each row adds up a few vectors, which a CPU's loop over tiny matrices does number by number."""
+    _, count, length = right.shape
+    is_tiny = target.shape[STACK] < 0 and count <= FEW_VECTORS and count * math.prod(target.shape[1:]) < TINY
+    return is_tiny and length >= VECTOR and target.strides[2] == right.strides[2] == 1
 
 
 class _Emitter:
@@ -265,6 +273,13 @@ class _Emitter:
         if swaps:
             target, left, right = target.permute((0, 2, 1)), right, left
         views = [_as_matrices(view) or view for view in (target, left, right.permute((0, 2, 1)))]
+        if not self.builder.on_gpu and _is_few_vectors(target, views[2]):
+            shape = (*target.shape, left.shape[SUMMED])
+            wide = left.broadcast((0, 1, 3), range(4), shape), right.broadcast((0, 2, 3), range(4), shape)
+            for n in range(shape[3]):
+                sides = (side.narrow(3, n, 1).permute(range(3)) for side in wide)
+                self.builder.emit("multiply", target, *sides, scale=scale, adds=n > 0)
+            return
         if target.shape[STACK] == 1:
             views = [view.permute((1, 2)) for view in views]
         self.builder.emit("matmul", *views, scale=scale)

@@ -75,8 +75,11 @@ class View:
         steps = np.ix_(*(np.arange(abs(n)) * stride for n, stride in zip(self.shape, self.strides, strict=True)))
         return np.asarray(sum(steps, np.int64(self.offset)))
 
-    def sized(self, rows: int) -> tuple[list[int], Sequence[int], int]:
-        """The shape, strides and offset in a block of this many rows."""
+    def sized(self, rows: int, parts: int = 1) -> tuple[list[int], Sequence[int], int]:
+        """The shape, strides and offset in a block of this many rows. Several parts lie along a new first axis."""
+        if parts > 1 and self.batched:
+            shape, inner, offset = self.sized(rows // parts)
+            return [parts, *shape], [rows // parts * self.storage.size * self.storage.batched, *inner], offset
         shape = [extent if extent >= 0 else -extent * rows for extent in self.shape]
         if not self.storage.transposed:
             return shape, self.strides, self.offset

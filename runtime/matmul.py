@@ -14,7 +14,7 @@ from torch import Tensor
 from stp.codegen.matmul import MatmulPlan
 from stp.codegen.matmul_steps import View
 from stp.ir import Buffer, Indexed, Shared, Sizes
-from stp.runtime.matmul_operations import Table, function
+from stp.runtime.matmul_operations import Table, function, function_of_parts
 from stp.runtime.tracing import lasting_tensor
 
 # Outputs that sum over rows are set aside after this many blocks or more, so that no running float32 sum gets long.
@@ -27,8 +27,10 @@ _Call = tuple[Callable[..., None], list[int]]  # a function, and the places of i
 
 
 class _Block(NamedTuple):
-    """The operands of all steps for one number of rows. Views of a call's own tensors are left to be made."""
+    """The calls and operands of all steps for one number of rows. Views of a call's own tensors are left to be made."""
 
+    first: list[_Call]
+    later: list[_Call]  # for the blocks after the first
     operands: list[Any]
     # A place, a tensor's number, a shape, strides, an offset, and what a row adds to that, or None for all the tensor.
     gaps: list[tuple[int, int, Sequence[int], Sequence[int], int, int | None]]
@@ -41,10 +43,7 @@ class MatmulRunner:
         self.plan, self.device, self.dtype = plan, device, dtype
         views = list(dict.fromkeys(view for step in plan.setup + plan.steps for view in step.views))
         places = {view: n for n, view in enumerate(views)}
-        self.first, self.later = (
-            [(function(step, plan), [places[view] for view in step.views]) for step in steps]
-            for steps in (plan.setup + plan.steps, [step.later() for step in plan.steps])
-        )
+        self.calls = functools.cache(functools.partial(_calls, plan, places))
         self.tables = {places[step.sources[0]]: step for step in plan.steps if step.operation == "polynomials"}
         self.fixed: list[Tensor | None] = [None] * len(views)
         self.varying: list[tuple[int, View, Tensor | int]] = []  # with a constant, or a position in scratch or the call
@@ -79,7 +78,7 @@ class MatmulRunner:
         ]
         if not batch:
             return outputs
-        rows = -(-batch // -(-batch // plan.block))
+        rows, parts = plan.divide(batch, torch.get_num_threads() if self.lasting else 1)
         size = plan.scratch(rows)
         lasts = size < self.lasting
         try:
@@ -89,9 +88,10 @@ class MatmulRunner:
         # index_add_ takes three times as long with int32 on the CPU.
         given, block = [*inputs, *outputs, *map(Tensor.long, indices)], self._known_block if lasts else self._block
         with torch.inference_mode():  # views and writes that torch need not track take a sixth less time
-            _run(self.first, first := block(scratch, rows), given, 0)
+            first = block(scratch, rows, parts)
+            _run(first.first, first, given, 0)
             if rows < batch:
-                last = block(scratch, batch % rows) if batch % rows else first
+                last = block(scratch, batch % rows, 1) if batch % rows else first
                 self._run_others(first, last, given, outputs, range(rows, batch, rows))
         if lasts:
             self.idle.append(scratch)
@@ -110,14 +110,15 @@ class MatmulRunner:
                 for total, output in totals:
                     total.add_(output)
                     output.zero_()
-            _run(self.later, block if count < len(rest) else last, given, first)
+            current = block if count < len(rest) else last
+            _run(current.later, current, given, first)
         for total, output in totals:
             output.add_(total)
 
-    def _block(self, scratch: Tensor, rows: int) -> _Block:
-        block = _Block(self.fixed.copy(), [])
+    def _block(self, scratch: Tensor, rows: int, parts: int) -> _Block:
+        block = _Block(*self.calls(parts > 1), self.fixed.copy(), [])
         for place, view, base in self.varying:
-            storage, (shape, strides, offset) = view.storage, view.sized(rows)
+            storage, (shape, strides, offset) = view.storage, view.sized(rows, parts)
             if not isinstance(base, int):
                 block.operands[place] = base.as_strided(shape, strides, offset)
             elif storage.kind == "scratch":
@@ -129,6 +130,15 @@ class MatmulRunner:
         for place, step in self.tables.items():
             block.operands[place] = Table(step, block.operands[place], rows, self.plan.transposed)
         return block
+
+
+def _calls(plan: MatmulPlan, places: dict[View, int], in_parts: bool) -> tuple[list[_Call], list[_Call]]:
+    make = function_of_parts if in_parts else function
+    first, later = (
+        [(make(step, plan), [places[view] for view in step.views]) for step in steps]
+        for steps in (plan.setup + plan.steps, [step.later() for step in plan.steps])
+    )
+    return first, later
 
 
 def _run(calls: Sequence[_Call], block: _Block, given: Sequence[Tensor], first: int) -> None:

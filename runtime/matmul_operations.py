@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -21,9 +22,30 @@ def function(step: Step, plan: MatmulPlan) -> Callable[..., None]:
     if step.sums_rows:
         return partial(_long_matmul, plan.depth_of(step), step.scale, step.accumulate)
     if step.operation == "sum":
-        axes = tuple(range(len(step.sources[0].shape) - len(step.target.shape)))
-        return partial(_sum, axes, step.scale, step.accumulate)
+        return partial(_sum, _summed(step), step.scale, step.accumulate)
     return partial(_OPERATIONS[step.operation], step.scale, step.accumulate)
+
+
+def function_of_parts(step: Step, plan: MatmulPlan) -> Callable[..., None]:
+    """The same for a block in parts, where all operands with rows have one more axis in front."""
+    batched = [view.batched for view in step.views]
+    if step.operation == "sum" and batched == [False, True]:
+        return partial(_sum, (0, *_summed(step)), step.scale, step.accumulate)
+    if step.operation == "matmul" and step.target.batched and len(step.target.shape) == 2:
+        return partial(_matmul_of_parts, step.scale, step.accumulate)
+    if step.operation in ("matmul", "gather_rows", "scatter_rows") and any(batched):
+        later = step if step.target.batched else replace(step, accumulate=True)
+        return partial(_part_by_part, function(step, plan), function(later, plan), batched)
+    return function(step, plan)
+
+
+def _summed(step: Step) -> tuple[int, ...]:
+    return tuple(range(-len(step.sources[0].shape), -len(step.target.shape)))
+
+
+def _part_by_part(first: Callable[..., None], later: Callable[..., None], batched: list[bool], *views: Tensor) -> None:
+    for part in range(len(views[batched.index(True)])):
+        (later if part else first)(*(view[part] if own else view for view, own in zip(views, batched, strict=True)))
 
 
 class Table:
@@ -114,6 +136,14 @@ def _matmul(scale: float, accumulate: bool, target: Tensor, left: Tensor, right:
         target.addmm_(left, right, beta=beta, alpha=scale)
 
 
+def _matmul_of_parts(scale: float, accumulate: bool, target: Tensor, *sources: Tensor) -> None:
+    left, right = (source.expand(target.shape[0], -1, -1) for source in sources)
+    if target.is_contiguous():
+        _matmul(scale, accumulate, target, left, right)
+    else:  # torch would take one part after the other, each with all threads
+        _copy(scale, accumulate, target, torch.bmm(left, right, out=target.new_empty(target.shape)))
+
+
 def _long_matmul(depth: int, scale: float, accumulate: bool, target: Tensor, left: Tensor, right: Tensor) -> None:
     parts, rest = divmod(left.shape[-1], depth)
     if parts < 2 and target.is_cpu and 1 in target.shape[-2:]:  # BLAS would round the total so far at every row
@@ -134,7 +164,7 @@ def _gather(scale: float, accumulate: bool, target: Tensor, source: Tensor, posi
 
 
 def _scatter(scale: float, accumulate: bool, target: Tensor, source: Tensor, positions: Tensor) -> None:
-    target.scatter_add_(1, positions.expand_as(source), source if scale == 1 else source * scale)
+    target.scatter_add_(-1, positions.expand_as(source), source if scale == 1 else source * scale)
 
 
 def _gather_rows(scale: float, accumulate: bool, target: Tensor, source: Tensor, index: Tensor) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from stp.codegen import matmul as planning
 from stp.codegen.device import DEVICES, MIB
 from stp.codegen.matmul import arrange, plan_matmul
 from stp.codegen.matmul_steps import volume
@@ -60,7 +61,7 @@ def flattened(program):
 def run(plan, inputs, sizes, indices, device, dtype=torch.float64):
     """Inputs lie at an offset between NaNs, and must come back unchanged."""
     for scratch in itertools.chain(*matmul._IDLE.values()):
-        scratch[: plan.scratch(min(plan.block, sizes.batch))] = torch.nan
+        scratch[: plan.scratch(sizes.batch)] = torch.nan
     padded = [torch.tensor(np.r_[np.nan, x.ravel(), np.nan], dtype=dtype, device=device) for x in inputs]
     before = [tensor.clone() for tensor in padded]
     tensors = [tensor[1:-1].view(x.shape) for tensor, x in zip(padded, inputs, strict=True)]
@@ -353,6 +354,56 @@ def test_only_a_cpu_puts_the_rows_innermost_and_only_for_short_axes():
     wide = program_of(channelwise_tensor_product(WIDE, SH, layout="ir_mul"))
     assert plan_matmul(narrow, CPU, 4).transposed and plan_matmul(gradient(narrow), CPU, 4).transposed
     assert not plan_matmul(narrow, GPU, 4).transposed and not plan_matmul(wide, CPU, 4).transposed
+
+
+@pytest.fixture
+def three_threads(monkeypatch):
+    """With parts so short that a few rows have them."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(planning, "SHORTEST_PART", 2)
+
+
+@pytest.mark.parametrize("first", range(0, 120, 40))
+def test_random_programs_in_parts(first, three_threads):
+    sizes, split = [], 0
+    for seed in range(first, first + 40):
+        program = normalize(random_program(seed, channels=(1, 2, 3, 4, 17)))
+        for _ in range(2):
+            sizes.append(check(program, torch.device("cpu"), seed, batch=(5, 12, 29)[seed % 3]))
+            split += arrange(program, CPU, 8, transposed=True).divide(12, 3) == (12, 3)
+            program = gradient(program)
+    assert np.median(sizes) > 10 and split > 10
+
+
+@pytest.mark.parametrize("weights", [BATCHED, SHARED, Indexed(0)], ids=repr)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_families_in_parts(family, weights, three_threads):
+    program = program_of(FAMILIES[family]("mul_ir"), weights)
+    scattered = program.with_rows([buffer.rows for buffer in program.inputs], [Indexed(int(weights == Indexed(0)))])
+    for each in program, scattered, gradient(program):
+        assert check(each, torch.device("cpu"), batch=29) > 10
+
+
+def test_features_and_long_sums_in_parts(three_threads):
+    assert check(normalized_harmonics([0, 1]), torch.device("cpu"), batch=29) > 10
+    assert check(gradient(program_of(FAMILIES["linear"]("mul_ir"), SHARED)), torch.device("cpu"), batch=401) > 10
+
+
+def test_only_long_transposed_blocks_have_parts_and_their_scratch_lasts():
+    program = program_of(fully_connected_tensor_product("8x1o+8x1e", SH, "8x1o+8x1e"), SHARED)
+    plan = arrange(program, CPU, 4, transposed=True)
+    assert plan.divide(1001, 2) == (1000, 2) and plan.divide(1001, 64) == (1000, 5)
+    assert plan.divide(1001, 1) == arrange(program, CPU, 4, transposed=False).divide(1001, 2) == (1001, 1)
+    assert plan.divide(64, 2) == (64, 1)
+    rows, parts = plan.divide(10**7, 16)
+    assert parts == 16 and rows > plan.block and plan.scratch(rows) < plan.lasting
+
+
+def test_a_cpu_adds_up_a_few_vectors_without_a_matrix_for_each_row(device):
+    program = program_of(full_tensor_product("24x1o+16x2e", SH, ["0e"], layout="ir_mul"))
+    on_cpu, on_gpu = (operations(arrange(program, target, 4, transposed=False)) for target in (CPU, GPU))
+    assert on_cpu["multiply"] == 3 + 5 and on_gpu["matmul"] - on_cpu["matmul"] == 2
+    assert check(program, device) > 10 and check(gradient(program), device) > 10
 
 
 def test_threads_and_runners_share_scratch_but_never_at_once():
