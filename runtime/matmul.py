@@ -60,7 +60,8 @@ class MatmulRunner:
                     self.varying.append((place, view, constant(number)))
                 else:
                     self.fixed[place] = constant(number).as_strided(view.shape, view.strides, view.offset)
-        self.lasting = plan.lasting if device.type == "cpu" else 0  # elsewhere, a stream may still be using it
+        self.on_cpu = device.type == "cpu"
+        self.lasting = plan.lasting if self.on_cpu else 0  # elsewhere, a stream may still be using it
         self.idle = _IDLE[dtype, self.lasting]
         self._known_block = functools.lru_cache(maxsize=4)(self._block)
 
@@ -78,7 +79,7 @@ class MatmulRunner:
         ]
         if not batch:
             return outputs
-        rows, parts = plan.divide(batch, torch.get_num_threads() if self.lasting else 1)
+        rows, parts = plan.divide(batch, torch.get_num_threads() if self.on_cpu else 1)
         size = plan.scratch(rows)
         lasts = size < self.lasting
         try:
