@@ -42,6 +42,7 @@ class _GroupEmitter:
         self._axes()
         for bundle in group.before:
             self._load(bundle, [])
+        self._scale(written=False)
         for element in sorted(self.started):
             source.line(f"{self._total(element)} = tl.zeros({self._shape(element)}, {self.dtype})")
 
@@ -66,10 +67,16 @@ class _GroupEmitter:
                     f'tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [{lines}], tl.int32, False, 1)'
                 )
             self._step()
+        self._scale(written=True)
         for write in group.after:
             for element in write.elements if group.rows > 1 else ():
                 source.line(f"{self._total(element)} = tl.sum({self._total(element)}, 0, keep_dims=True)")
             self._write(write)
+
+    def _scale(self, written: bool) -> None:
+        for element, scale in self.group.scales:
+            if element.written == written:
+                self.source.line(f"{(self._total if written else self._input)(element.access)} *= {scale!r}")
 
     def _axes(self) -> None:
         below = 1

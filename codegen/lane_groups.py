@@ -14,6 +14,7 @@ from typing import NamedTuple
 from stp.codegen.device import Device
 from stp.codegen.grouping import Piece, join_paths
 from stp.codegen.lane_kernel import Group
+from stp.codegen.lane_scaling import held_scales, unscaled
 from stp.codegen.lane_stages import build_group
 from stp.codegen.lane_tiling import MOST_INSTRUCTIONS, VECTOR_BYTES, Tiling
 from stp.codegen.runs import Axis, constant_in_run, next_power_of_two
@@ -51,11 +52,11 @@ def scalar_terms(term: Term) -> int:
 
 def schedule(program: Program, owner: int | None, device: Device, itemsize: int) -> tuple[list[Group], int | None]:
     """The groups, the longest jobs first, and the most registers that the assembler should use, if that matters."""
+    flat = [drop_zeros(merge_terms(program.with_terms(flatten(t, lane_modes(t))))).terms for t in program.terms]
+    scales = held_scales(program, owner, itertools.chain(*flat))
     by_extents = defaultdict(list)
-    for term in program.terms:
-        flat = drop_zeros(merge_terms(program.with_terms(flatten(term, lane_modes(term))))).terms
-        if flat:
-            by_extents[flat[0].extents].append(Piece.of(flat))
+    for terms in filter(None, flat):
+        by_extents[terms[0].extents].append(Piece.of(unscaled(term, scales) for term in terms))
     if () in by_extents:
         by_extents[()] = _join_single_terms(program, by_extents[()])
     classes = [
@@ -81,8 +82,8 @@ def schedule(program: Program, owner: int | None, device: Device, itemsize: int)
         ((paths, pieces, _),) = classes
         whole, most = pieces if cuts[0].fits else paths, OCCUPANCIES[-1].planned * device.registers
         if MOST_INSTRUCTIONS < tiling.instructions(whole) <= 2 * MOST_INSTRUCTIONS and tiling.registers(whole) <= most:
-            return [build_group(tiling, whole)], None
-    groups = [build_group(cut.tiling, pieces) for cut in cuts for pieces in cut.groups]
+            return [build_group(tiling, whole, scales)], None
+    groups = [build_group(cut.tiling, pieces, scales) for cut in cuts for pieces in cut.groups]
     limit = round(occupancy.limit * device.registers) if holds and device.ptx and occupancy.limit < 1 else None
     return sorted(groups, key=lambda group: -group.cycles / group.jobs), limit
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from stp.codegen.device import Device
 from stp.codegen.factoring import Sum
+from stp.codegen.grouping import Element
 from stp.codegen.runs import Axis, RunKernel
 from stp.ir import Access, Sizes
 
@@ -67,6 +68,7 @@ class Group:
     before: tuple[Bundle, ...]  # loaded once a run
     stages: tuple[Stage, ...]
     after: tuple[Write, ...]  # summed along the run and written once
+    scales: tuple[tuple[Element, float], ...]  # of held elements: after a load, or before a write
     carried: frozenset[Access]  # scattered elements, summed for as long as their row stays the same
     steady: frozenset[Access]  # output elements with a term that is the same for every row of a run
     subtotals: bool  # whether a stage adds up its share of a sum along the run before it adds that to the total

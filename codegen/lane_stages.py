@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from stp.codegen.factoring import axes_of
 from stp.codegen.grouping import Element, Piece
@@ -22,7 +22,7 @@ LONGEST_BUNDLE = 32
 LONGEST_ROW = 128  # written as one: 121 harmonics took 0.17 ms so, and 0.35 in parts of 32
 
 
-def build_group(tiling: Tiling, planned: Sequence[Piece]) -> Group:
+def build_group(tiling: Tiling, planned: Sequence[Piece], scales: Mapping[Element, float]) -> Group:
     pieces, features = separate_features(tiling.program, planned)
     whole = Piece.join(pieces)
     loaded: dict[Element, int] = {}
@@ -69,6 +69,7 @@ def build_group(tiling: Tiling, planned: Sequence[Piece]) -> Group:
         before=tuple(loads[None]),
         stages=tuple(stages),
         after=tuple(writes[None]),
+        scales=tuple((element, scales[element]) for element in sorted(whole.elements & scales.keys())),
         carried=frozenset(
             e.access for e in whole.elements if holds and e.written and scattered(tiling.rows_of(e), tiling.owner)
         ),
