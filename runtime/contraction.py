@@ -33,7 +33,7 @@ class _ContractionLayer(Layer):
     def forward(self, x: Tensor, species: Index, weight: Tensor | None = None) -> Tensor:
         """`species` picks a row of `weight`, by default the module's own, for each row of `x`."""
         operands, gather, leading = self._arranged(x, species, weight)
-        output = self.compiled(*operands, gather=gather)
+        output = self._run(*operands, gather=gather)
         return output if leading is None else output.reshape(*leading, output.shape[-1])
 
     def operands(self, *arguments: Any, **named: Any) -> tuple[Tensor, ...]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -55,8 +56,8 @@ class TracedRunner(KernelRunner):
         """One row more than needed: torch would take a single row in the example for a single row always."""
         return super()._spill(number, runs + 1)
 
-    def _empty(self, rows: int, size: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(rows, size, dtype=dtype, device=self.device)
+    def _allocator(self, rows: int, size: int, dtype: torch.dtype) -> Callable[[], Tensor]:
+        return functools.partial(torch.empty, rows, size, dtype=dtype, device=self.device)
 
 
 class TracedTileRunner(TracedRunner, TileRunner):

@@ -24,17 +24,15 @@ def shape(buffer: Buffer, sizes: Sizes) -> tuple[int, ...]:
 
 
 def _is_one_call(plan: Plan) -> bool:
-    """Whether one step writes all outputs, and leaves nothing to convert, to group or to add up."""
+    """Whether one step writes all outputs, and leaves nothing to convert, to group or to spill."""
     if len(plan.steps) != 1 or len(plan.steps[0].outputs) != len(plan.program.outputs):
         return False
     if isinstance(kernel := plan.steps[0].kernel, MatmulPlan):
         return plan.double == (plan.target.itemsize == 8) and not plan.target.grouped
     if not isinstance(kernel, LaneKernel):
         return False
-    summed = kernel.spilled or any(isinstance(buffer.rows, Shared) for buffer in plan.program.outputs)
-    return (
-        kernel.program.outputs == plan.program.outputs and not summed and kernel.owner in (None, *plan.target.grouped)
-    )
+    complete = kernel.program.outputs == plan.program.outputs and not kernel.spilled
+    return complete and kernel.owner in (None, *plan.target.grouped)
 
 
 def _gathering(sizes: Sequence[int]) -> Program:

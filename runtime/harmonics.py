@@ -78,8 +78,7 @@ class SphericalHarmonics(Layer):
             self.normalize = vars(self).pop("normalize")
 
     def forward(self, x: Tensor) -> Tensor:
-        compiled: Any = self._modules["compiled"]  # few vectors take less time than the way through a submodule
-        return compiled.forward(x)
+        return self._run(x)
 
     def operands(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         return (x,)

@@ -30,6 +30,11 @@ class Layer(nn.Module):
     def descriptor(self) -> Descriptor:
         return self.compiled.descriptor
 
+    @property
+    def _run(self) -> Callable[..., Any]:
+        """Calls `compiled`. The usual way to a submodule takes as long as a small launch."""
+        return self._modules["compiled"].forward  # type: ignore[union-attr]
+
     def operands(self, *arguments: Any, **named: Any) -> tuple[Tensor, ...]:
         """The inputs of `compiled` for a call of the module with these arguments."""
         raise NotImplementedError

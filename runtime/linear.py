@@ -76,7 +76,7 @@ class Linear(WeightedLayer):
     ) -> Tensor:
         """The index `species` may also come second, in the place of `weight`."""
         operands, gather, leading = self._arranged(features, weight, bias, species)
-        output = self.compiled(*operands, gather=gather)
+        output = self._run(*operands, gather=gather)
         if leading is not None:
             output = output.reshape(*leading, output.shape[-1])
         return output.unflatten(-1, (self.f_out, -1 if output.shape[-1] else 0)) if self._axes else output

@@ -6,6 +6,7 @@ forward mode, so the op is registered as torch's own are. That takes private nam
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +32,20 @@ _library.define(
 op = torch.ops.stp.run.default
 
 
+class _Direct(torch._ops.OpOverload):
+    """Compiled graphs call the op itself, and would spend longer in the dispatcher than on a small launch."""
+
+    @never_compiled
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        if len(arguments) == 4 and not torch.is_grad_enabled() and plain_eager([*arguments[1], *arguments[2]]):
+            refuse_lost_derivatives(arguments[1])
+            return _real(*arguments)
+        return self._op(*arguments, **named)
+
+
+op.__class__ = _Direct
+
+
 def run(
     routine: Routine, inputs: Sequence[Tensor], indices: Sequence[Tensor], counts: Sequence[int]
 ) -> Sequence[Tensor]:
@@ -47,43 +62,55 @@ def run_plainly(
     routine: Routine, inputs: Sequence[Tensor], indices: Sequence[Tensor], counts: Sequence[int]
 ) -> Sequence[Tensor]:
     """Record the call for autograd, without the dispatcher."""
+    doubtful = _doubtful(inputs)
     # Asking about a leaf that `autograd.grad` returns costs an exception, which takes ten times as long as a view.
-    if len(inputs) > 1:  # about a lone input, nothing is asked
-        inputs = [x.view_as(x) if x.is_leaf and x.requires_grad and type(x) is Tensor else x for x in inputs]
-    return _apply((routine, indices, counts, None), *inputs)
+    if leaves := [n for n in doubtful if inputs[n].is_leaf and type(inputs[n]) is Tensor]:
+        if routine.is_small(counts, inputs[0].is_cpu):  # even a view takes longer than a needless gradient
+            doubtful = [n for n in doubtful if n not in leaves]
+        else:
+            inputs = [x.view_as(x) if n in leaves else x for n, x in enumerate(inputs)]
+    return _apply((routine, indices, counts, doubtful, None), *inputs)
+
+
+def _doubtful(inputs: Sequence[Tensor]) -> list[int]:
+    """The inputs whose gradient a backward pass may do without."""
+    varied = [n for n, x in enumerate(inputs) if x.requires_grad]
+    return varied if len(varied) > 1 else []
 
 
 class _Derivatives(torch.autograd.function._SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.routine, ctx.indices, ctx.counts, below = call
+        routine, indices, counts, _, below = call
+        ctx.call = call[:-1]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs)
         if below is None:
-            return tuple(ctx.routine.execute(inputs, ctx.indices, ctx.counts))
+            return tuple(routine.execute(inputs, indices, counts))
         ctx.save_for_forward(*inputs)
         return tuple(below())
 
     @staticmethod
     @never_compiled  # after a graph break, torch.compile would trace the planner from here
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        nodes = {n: node for n, (node, _) in enumerate(ctx.next_functions) if node is not None}
-        wanted = tuple(n for n, node in nodes.items() if len(nodes) == 1 or _awaited(node))
+        routine, indices, counts, doubtful = ctx.call
+        needed, nodes = ctx.needs_input_grad[1:], doubtful and ctx.next_functions
+        wanted = tuple([n for n, needs in enumerate(needed) if needs and (n not in doubtful or _awaited(nodes[n][0]))])
         given = {n: gradient for n, gradient in enumerate(gradients) if gradient is not None}
         found: dict[int, Tensor] = {}
         if wanted and given:
-            inputs = (*ctx.saved_tensors, *given.values())
-            results = run(ctx.routine.vjp(wanted, tuple(given)), inputs, ctx.indices, ctx.counts)
+            results = run(routine.vjp(wanted, tuple(given)), (*ctx.saved_tensors, *given.values()), indices, counts)
             found = dict(zip(wanted, results, strict=True))
-        return None, *map(found.get, range(len(ctx.next_functions)))
+        return None, *map(found.get, range(len(needed)))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        routine, indices, counts, _ = ctx.call
         varied = {n: tangent for n, tangent in enumerate(tangents) if tangent is not None}
         with forward_ad._set_fwd_grad_enabled(True):
             primals = [forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
             inputs = [*primals, *(tangent.to(primals[0].dtype) for tangent in varied.values())]
-            return tuple(run(ctx.routine.jvp(tuple(varied)), inputs, ctx.indices, ctx.counts))
+            return tuple(run(routine.jvp(tuple(varied)), inputs, indices, counts))
 
 
 _apply = _Derivatives.apply  # type: ignore[attr-defined]
@@ -100,10 +127,9 @@ def _awaited(node: Any) -> bool:
 @never_compiled  # where torch.compile leaves a caller to Python, as under `func.grad`, it would go on to trace this
 def _autograd(keys: Any, text: str, inputs: list[Tensor], indices: list[Tensor], counts: list[int]) -> list[Tensor]:
     reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
-    if reverse or not forward:  # as neither is in an ordinary backward pass
-        refuse_lost_derivatives(inputs)
+    refuse_lost_derivatives(inputs)
     if not (reverse and any(x.requires_grad for x in inputs)) and plain_eager([*inputs, *indices]):
-        return _real(text, inputs, indices, counts)  # as every call from a compiled graph is
+        return _real(text, inputs, indices, counts)
 
     def below() -> list[Tensor]:
         with (
@@ -114,23 +140,31 @@ def _autograd(keys: Any, text: str, inputs: list[Tensor], indices: list[Tensor],
             return op.redispatch(keys & torch._C._after_autograd_keyset, text, inputs, indices, counts)
 
     with enable_single_level_autograd_function():
-        return list(_apply((Routine.from_text(text), indices, counts, below), *inputs))
+        return list(_apply((Routine.from_text(text), indices, counts, _doubtful(inputs), below), *inputs))
 
 
 @never_compiled
 def _real(text: str, inputs: list[Tensor], indices: list[Tensor], counts: list[int]) -> list[Tensor]:
-    routine, sizes = Routine.from_text(text), Sizes.of(counts)
+    (routine, shapes, lengths), dtype, device = _expected(text, *counts), inputs[0].dtype, inputs[0].device
     # A traced graph calls this without the checks that were made while it was traced.
-    for number, (x, buffer) in enumerate(zip(inputs, routine.program.inputs, strict=True)):
-        if x.shape != shape(buffer, sizes) or x.dtype != inputs[0].dtype or x.device != inputs[0].device:
+    for number, (x, needed) in enumerate(zip(inputs, shapes, strict=True)):
+        if x.shape != needed or x.dtype is not dtype or x.device != device:
             raise ValueError(
                 f"input {number} is {list(x.shape)}, {x.dtype}, on {x.device}, "
-                f"but the traced call needs {list(shape(buffer, sizes))}, {inputs[0].dtype}, on {inputs[0].device}"
+                f"but the traced call needs {list(needed)}, {dtype}, on {device}"
             )
-    for index, rows in zip(indices, sizes.indexed, strict=True):
-        if index.shape[0] not in (sizes.batch, grouped_length(sizes.batch, rows)) or index.device != inputs[0].device:
-            raise ValueError(f"an index lacks the {sizes.batch} entries on {inputs[0].device} of the traced call")
+    for index, allowed in zip(indices, lengths, strict=True):
+        if index.shape[0] not in allowed or index.device != device:
+            raise ValueError(f"an index lacks the {counts[0]} entries on {device} of the traced call")
     return routine.execute(inputs, indices, counts)
+
+
+@functools.lru_cache(maxsize=256)
+def _expected(text: str, *counts: int) -> tuple[Routine, list[tuple[int, ...]], list[tuple[int, int]]]:
+    """The routine, the shapes of its inputs, and the lengths that each index may have."""
+    routine, sizes = Routine.from_text(text), Sizes.of(counts)
+    lengths = [(sizes.batch, grouped_length(sizes.batch, rows)) for rows in sizes.indexed]
+    return routine, [shape(buffer, sizes) for buffer in routine.program.inputs], lengths
 
 
 def _fake(text: str, inputs: list[Tensor], indices: list[Tensor], counts: list[int]) -> list[Tensor]:

@@ -82,7 +82,7 @@ class TensorProduct(WeightedLayer):
 
     def forward(self, x: Tensor, y: Tensor, weight: Weights = None) -> Tensor:
         """`weight` is flat, or a list with one tensor of shape [..., *path_shape] for each weighted instruction."""
-        return self.compiled(*self.operands(x, y, weight))
+        return self._run(*self.operands(x, y, weight))
 
     def operands(self, x: Tensor, y: Tensor, weight: Weights = None) -> tuple[Tensor, ...]:  # type: ignore[override]
         flat = self._weights(weight)

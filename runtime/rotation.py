@@ -40,7 +40,7 @@ class Rotation(Layer):
 
     def forward(self, *arguments: Tensor | float) -> Tensor:
         """The angles, in radians, are numbers or tensors that broadcast with the leading axes of `x`."""
-        return self.compiled(*self.operands(*arguments))
+        return self._run(*self.operands(*arguments))
 
     def operands(self, *arguments: Tensor | float) -> tuple[Tensor, ...]:  # type: ignore[override]
         names = self.compiled.names

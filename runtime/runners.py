@@ -22,7 +22,7 @@ from stp.runtime.binaries import Request
 from stp.runtime.indices import grouped
 from stp.runtime.kernels import Launcher
 from stp.runtime.matmul import MatmulRunner
-from stp.runtime.tracing import lasting_tensor
+from stp.runtime.tracing import allocator, lasting_tensor
 
 
 class KernelRunner:
@@ -53,18 +53,20 @@ class KernelRunner:
         for number, spill in spilled.items() if spills else ():
             self.spilled[number](spill_programs(spill.shape[1], spills), (outputs[number], spill, owning), counts)
         for number in self.shared:
-            total, earlier = outputs[number].sum(0) if rows[number] > 1 else outputs[number], started[number]
+            total, earlier = _summed(outputs[number]), started[number]
             outputs[number] = total if earlier is None else earlier.add_(total.view_as(earlier))
         return outputs
 
     def bound(self, read: Sequence[int], sizes: Sizes) -> Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]:
-        """The same for a kernel that is alone in its plan and needs no other launch, with all else worked out."""
+        """The same for a kernel that is alone in its plan and needs no other kernel of ours, with all else worked out."""
         (programs, counts, rows), launch, used = self.geometry(sizes), self.launch, self.kernel.indices
-        makers = [self._maker(number, count) for number, count in enumerate(rows)]
+        makers, shared = [self._maker(number, count) for number, count in enumerate(rows)], self.shared
 
         def call(inputs: Sequence[Tensor], indices: Sequence[Tensor]) -> list[Tensor]:
             outputs = [make() for make in makers]
             launch(programs, [*[inputs[n].contiguous() for n in read], *outputs, *[indices[k] for k in used]], counts)
+            for number in shared:
+                outputs[number] = _summed(outputs[number])
             return outputs
 
         return call
@@ -101,17 +103,16 @@ class KernelRunner:
         return self._output(number, runs)
 
     def _maker(self, number: int, rows: int) -> Callable[[], Tensor]:
-        size = self.kernel.program.outputs[number].size
-        if number in self.kernel.zeroed:
-            return functools.partial(torch.zeros, rows, size, dtype=self.dtype, device=self.device)
-        return functools.partial(self._empty, rows, size, self.dtype)
+        make = self._allocator(rows, self.kernel.program.outputs[number].size, self.dtype)
+        return (lambda: make().zero_()) if number in self.kernel.zeroed else make
 
-    def _empty(self, rows: int, size: int, dtype: torch.dtype) -> Tensor:
-        if not self.target.deterministic:
-            return torch.empty(rows, size, dtype=dtype, device=self.device)
-        # In this mode `torch.empty` fills the memory, which takes as long as the kernel that overwrites it.
-        storage = torch.UntypedStorage(rows * size * dtype.itemsize, device=self.device)
-        return torch.empty(0, dtype=dtype, device=self.device).set_(storage, 0, (rows, size), (size, 1))
+    def _allocator(self, rows: int, size: int, dtype: torch.dtype) -> Callable[[], Tensor]:
+        return allocator(rows, size, dtype, self.device)
+
+
+def _summed(parts: Tensor) -> Tensor:
+    """A shared output, from its partial sums. Unlike a view, it may be changed in place by the caller."""
+    return parts.sum(0) if parts.shape[0] > 1 else parts.squeeze_(0)
 
 
 class TileRunner(KernelRunner):
@@ -134,8 +135,8 @@ class TileRunner(KernelRunner):
 
     def _extras(self, inputs: Sequence[Tensor], indices: Sequence[Tensor], sizes: Sizes) -> Sequence[Tensor]:
         source, rows = self.source, sizes.rows(self.source.packed)
-        packed = self._empty(rows, source.packed.size, self.packed_dtype)
-        scales = self._empty(rows, source.scales.size, torch.float32)
+        packed = self._allocator(rows, source.packed.size, self.packed_dtype)()
+        scales = self._allocator(rows, source.scales.size, torch.float32)()
         extras = packed, scales, self.offsets, self.coefficients
         self.pack(-(-rows // source.packer_rows) * source.packer_jobs, [*inputs, *extras, *indices], (rows,))
         return extras

@@ -33,7 +33,7 @@ class TensorSquare(TensorProduct):
         self.irreps_in, self.layout_in = self.irreps_in1, self.layout_in1
 
     def forward(self, x: Tensor, weight: Weights = None) -> Tensor:  # type: ignore[override]
-        return self.compiled(*self.operands(x, weight))
+        return self._run(*self.operands(x, weight))
 
     def operands(self, x: Tensor, weight: Weights = None) -> tuple[Tensor, ...]:  # type: ignore[override]
         return super().operands(x, x, weight)[:-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
 import types
 from collections.abc import Callable, Sequence
@@ -76,6 +77,16 @@ def plain_eager(inputs: Sequence[Tensor]) -> bool:
     )
 
 
+def allocator(rows: int, size: int, dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """Makes uninitialised matrices on the current device of this kind, as Inductor does.
+
+    `torch.empty` takes twice as long, and in deterministic mode fills them, which takes as long as a kernel.
+    """
+    return functools.partial(
+        getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}"), (rows, size), (max(1, size), 1), dtype
+    )
+
+
 def lasting_tensor(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A tensor that outlives the call that makes it.
 
@@ -99,6 +110,8 @@ def refuse_lost_derivatives(inputs: Sequence[Tensor]) -> None:
     Torch means to raise once they are differentiated, but does so in a node that `autograd.grad` skips unless the graph
     saved a tensor that is asked about. Torch 2.11 may make no such node, and then leaves gradients enabled.
     """
+    if not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled():  # as in an ordinary backward pass
+        return
     if not hasattr(getattr(torch._C._current_autograd_node(), "_forward_cls", None), "_aot_id"):
         return
     # Checkpointing repeats forward calls under the same node, and those are fine.
