@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from stp.codegen.device import MIB, Device
 from stp.codegen.matmul_builder import Builder
-from stp.codegen.matmul_costs import STRIDED_ELEMENT, TYPICAL_ROWS, calls, flops, nanoseconds
+from stp.codegen.matmul_costs import NARROW, STRIDED_ELEMENT, TYPICAL_ROWS, calls, flops, nanoseconds
 from stp.codegen.matmul_features import emit_features, spelled_out
 from stp.codegen.matmul_order import order_products
 from stp.codegen.matmul_polynomials import emit_polynomials
 from stp.codegen.matmul_products import emit_products
 from stp.codegen.matmul_steps import Step, Storage, volume
-from stp.codegen.matmul_terms import partition
+from stp.codegen.matmul_terms import couples_each_channel, partition
+from stp.codegen.matmul_triangles import join_triangles
 from stp.ir import Program, Shared
 
 GPU_BUDGET = 512 * MIB  # for a block's intermediates
@@ -28,7 +29,6 @@ SHORTEST_PART = 192  # rows. Steps on fewer are too small for torch to use threa
 
 # A float32 sum of n numbers in a row is off by about 2e-8 * sqrt(n). A CPU's BLAS sums so if a factor is narrow.
 DEPTH, SHORT_DEPTH = 1024, 64
-NARROW = 8  # columns. Wider products take longer parts, whose results then stay small beside their factors
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,18 +106,20 @@ def plan_matmul(program: Program, device: Device, itemsize: int) -> MatmulPlan:
     columns = sum(buffer.size for buffer in program.inputs + program.outputs if not isinstance(buffer.rows, Shared))
     if device.runs_triton or plan.nanoseconds(itemsize) <= STRIDED_ELEMENT * columns:  # too quick to transpose
         return plan
-    return min(plan, arrange(program, device, itemsize, transposed=True), key=lambda plan: plan.nanoseconds(itemsize))
+    ways = (False, True) if any(map(couples_each_channel, program.terms)) else (False,)
+    others = (arrange(program, device, itemsize, transposed=True, outer=outer) for outer in ways)
+    return min(plan, *others, key=lambda plan: plan.nanoseconds(itemsize))
 
 
-def arrange(program: Program, device: Device, itemsize: int, transposed: bool) -> MatmulPlan:
-    """The plan with the rows outermost in scratch, or innermost."""
+def arrange(program: Program, device: Device, itemsize: int, transposed: bool, outer: bool = False) -> MatmulPlan:
+    """The plan with the rows outermost in scratch, or innermost. See `partition` for `outer`."""
     program = spelled_out(program) if any(buffer.features for buffer in program.inputs) else program
-    dense, polynomials = partition(program.terms)
+    dense, polynomials = partition(program.terms, device.runs_triton, outer)
     builder = Builder(program, device.runs_triton, transposed, dense)
     for number, buffer in enumerate(program.inputs):
         if buffer.features:
             emit_features(number, builder)
-    emit_products(order_products(dense, builder), builder)
+    emit_products(order_products(join_triangles(dense, builder), builder), builder)
     for terms in polynomials:
         emit_polynomials(terms, builder)
     steps, setup = tuple(builder.finish()), tuple(builder.setup)
@@ -160,6 +162,7 @@ def _allocate(steps: Sequence[Step]) -> tuple[dict[Storage, int], int, int]:
 
 
 def _depth(step: Step, least: int) -> int:
+    """Wider products take longer parts, whose results then stay small beside their factors."""
     return min(DEPTH, max(least, least * min(step.target.shape[-2:]) // NARROW))
 
 

@@ -33,6 +33,7 @@ class Builder:
         self.outputs = [self._storage("output", n, buffer, n in written) for n, buffer in enumerate(program.outputs)]
         self._written = {storage: np.zeros(storage.size, bool) for storage in self.outputs}
         self._assigned = {storage: written.copy() for storage, written in self._written.items()}
+        self._taken: list[tuple[Storage, NDArray[np.int64], View]] = []
         self.one = self.constant(np.ones(()))
 
     def _storage(self, kind: Literal["input", "output"], number: int, buffer: Buffer, dense: bool) -> Storage:
@@ -53,6 +54,14 @@ class Builder:
         storage = Storage("constant", len(self.constants), array.size, batched=False)
         self.constants.append(array.ravel())
         return View(storage, 0, (array.size,), (1,)).split([range(array.ndim)], array.shape)
+
+    def add_output(self, storage: Storage, positions: NDArray[np.int64], target: View) -> int:
+        """Number scratch as one more output. At the end of a block, these positions of it are added to `target`."""
+        self.outputs.append(storage)
+        self._varying.add(storage)
+        self._written[storage], self._assigned[storage] = np.zeros((2, storage.size), bool)
+        self._taken.append((storage, positions, target))
+        return len(self.outputs) - 1
 
     def emit(self, operation: str, target: View, *sources: View, scale: float = 1.0, adds: bool = False) -> None:
         """Add a step. It sets scratch unless it `adds`, and adds to what earlier steps left in an output."""
@@ -91,19 +100,23 @@ class Builder:
 
     def finish(self) -> list[Step]:
         """The steps of a block, with the clearing of outputs and the traffic between buffers and scratch added."""
+        for storage, positions, target in self._taken:
+            self.gather(taken := self.scratch(target.shape), storage, positions[None])
+            self.emit("copy", target, taken)
         before: list[Step] = []
         after: list[Step] = []
         used = {view.storage for step in self.steps for view in step.views}
-        used |= {s for s, b in zip(self.outputs, self.program.outputs, strict=True) if not isinstance(b.rows, Indexed)}
+        outputs = list(zip(self.program.outputs, self.outputs, strict=False))  # without those that were added
+        used |= {storage for buffer, storage in outputs if not isinstance(buffer.rows, Indexed)}
         for storage, assigned in self._assigned.items():
             if storage in used and not assigned.all():
                 start, stop = int(assigned.argmin()), storage.size - int(assigned[::-1].argmin())
                 clear = Step("zero", View.whole(storage).narrow(1, start, stop - start))
-                (before if storage.batched else self.setup).append(clear)
-        for number, (buffer, storage) in enumerate(zip(self.program.inputs, self.inputs, strict=True)):
+                (before if storage.batched or storage.kind == "scratch" else self.setup).append(clear)
+        for number, (buffer, storage) in enumerate(zip(self.program.inputs, self.inputs, strict=False)):
             if storage.kind == "scratch" and storage in used:
                 before += self._loads(number, buffer, View.whole(storage).narrow(1, 0, buffer.size))
-        for number, (buffer, storage) in enumerate(zip(self.program.outputs, self.outputs, strict=True)):
+        for number, (buffer, storage) in enumerate(outputs):
             if storage.kind == "scratch" and storage in used:
                 after += self._stores(number, buffer, View.whole(storage))
         return before + self.steps + after

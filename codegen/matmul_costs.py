@@ -17,8 +17,10 @@ TRANSPOSED_ELEMENT = 0.6  # measured as 0.4, but a transposed block gains less f
 MULTIPLY_ADD = 0.02  # in a matrix product
 TRANSPOSED_MULTIPLY_ADD = 0.022  # the same with the rows innermost, which gains less from threads
 MATRIX = 60.0  # to start on one matrix of a batch
+COLD_MATRIX = 150.0  # the same amid other steps: it picked the faster of a plan and its transpose most often
 TINY = 400  # multiply-adds. Torch does not hand smaller matrices of a batch to BLAS, and takes about 1 for each
 CALL = 1500.0  # of any torch function
+NARROW = 8  # columns, up to which BLAS has other kernels
 VECTOR = 16  # the elements of a vector register
 TYPICAL_ROWS = 256  # work that does not depend on the row is spread over this many
 
@@ -70,7 +72,7 @@ def _matmul(step: Step, width: float) -> float:
         return per_row([*stack, each])
     traffic = sum(per_row(view.shape) for view in step.views)
     rate = TRANSPOSED_MULTIPLY_ADD if any(view.storage.transposed for view in step.views) else MULTIPLY_ADD
-    return width * (rate * per_row([*stack, each]) + ELEMENT / 2 * traffic) + MATRIX * per_row(stack)
+    return width * (rate * per_row([*stack, each]) + ELEMENT / 2 * traffic) + COLD_MATRIX * per_row(stack)
 
 
 def _to_table(view: View) -> float:

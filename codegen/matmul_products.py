@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stp.codegen.matmul_builder import Builder
-from stp.codegen.matmul_costs import TINY, VECTOR, per_row
+from stp.codegen.matmul_costs import NARROW, TINY, VECTOR, per_row
 from stp.codegen.matmul_order import Leaf, Node, Product, Write
 from stp.codegen.matmul_steps import ROWS, View, strided, volume
 
@@ -25,6 +25,7 @@ Axes = tuple[tuple[int, ...], ...]
 SMALL = 256  # moving this many elements of each of 64 rows takes about as long as one torch call
 SHORT_SUM = 3  # so few products are added one by one, which spares writing them all
 FEW_VECTORS = 5  # each takes a call
+LONG_LOOP = 12  # along fewer elements, a product is faster if it runs along its longest axis, even with gaps
 SMALL_GATHER = 24  # a CPU gathers about four times slower than it copies, so only such short pieces gain
 
 
@@ -138,6 +139,12 @@ def _is_few_vectors(target: View, right: View) -> bool:
     return is_tiny and length >= VECTOR and target.strides[2] == right.strides[2] == 1
 
 
+def _is_narrow(target: View, left: View, right: View) -> bool:
+    """Whether long rows meet a few shared columns. BLAS is 2 to 5 times as fast if it can run along both."""
+    _, length, count = right.shape
+    return target.shape[1] < 0 and left.strides[2] == 1 != right.strides[1] and count <= NARROW and length >= 2 * VECTOR
+
+
 class _Emitter:
     """Computes each node when it is first needed, so that an elementwise product can land where its user wants it."""
 
@@ -204,7 +211,7 @@ class _Emitter:
             elif node.is_matmul:
                 self._place_siblings(self.siblings[node])
             else:
-                self.placed[node] = self._elementwise_scratch(node.shape)
+                self.placed[node] = self._product_scratch(node.shape, self._sides(node))
                 self._multiply(node, self.placed[node])
         return self.placed[node]
 
@@ -230,10 +237,24 @@ class _Emitter:
     def _elementwise_scratch(self, shape: Sequence[int]) -> View:
         return self.builder.scratch(shape, sorted(range(len(shape)), key=shape.__getitem__))
 
-    def _multiply(self, node: Product, target: View, scale: float = 1.0) -> None:
+    def _product_scratch(self, shape: Sequence[int], sides: Sequence[View]) -> View:
+        """For the last axes of a product. They lie as in its larger factor, if that leaves long loops."""
+        skipped = len(sides[0].shape) - len(shape)
+        loops = max(sides, key=lambda side: per_row(itertools.compress(side.shape, side.strides))).loops
+        if not (self.builder.on_gpu or self.builder.transposed) and _loop_length(sides, loops) >= LONG_LOOP:
+            order = [axis - skipped for axis in reversed(loops) if axis >= skipped]
+            return self.builder.scratch(shape, order + [axis for axis in range(len(shape)) if axis not in order])
+        return self._elementwise_scratch(shape)
+
+    def _sides(self, node: Product) -> list[View]:
+        """The factors of an elementwise product, with the summed axes first."""
         labels = node.summed + node.labels
         shape = [node.extents[label] for label in labels]
-        sides = [self._place(side.node).broadcast(side.labels, labels, shape) for side in (node.left, node.right)]
+        return [self._place(side.node).broadcast(side.labels, labels, shape) for side in (node.left, node.right)]
+
+    def _multiply(self, node: Product, target: View, scale: float = 1.0) -> None:
+        sides = self._sides(node)
+        shape = sides[0].shape
         if self.builder.transposed and len(node.summed) == 1 and 0 < shape[0] <= SHORT_SUM and target.batched:
             parts = ([side.narrow(0, n, 1).permute(range(1, len(shape))) for side in sides] for n in range(shape[0]))
             for n, part in enumerate(parts):
@@ -250,7 +271,7 @@ class _Emitter:
             kept = sorted(range(count, len(shape)), key=lambda axis: -target.strides[axis - count])
             products = self.builder.scratch(shape, [*range(count), *kept])
         else:
-            products = self._elementwise_scratch(shape)
+            products = self._product_scratch(shape, sides)
         self.builder.emit("multiply", products, *sides)
         inner = products.loops[0] - count if products.loops else -1
         if self.builder.on_gpu or inner < 0 or inner == target.loops[0]:
@@ -280,6 +301,9 @@ class _Emitter:
                 sides = (side.narrow(3, n, 1).permute(range(3)) for side in wide)
                 self.builder.emit("multiply", target, *sides, scale=scale, adds=n > 0)
             return
+        if not self.builder.on_gpu and _is_narrow(*views):
+            self.builder.emit("copy", columns := self.builder.scratch(views[2].shape, (0, 2, 1)), views[2])
+            views[2] = columns
         if target.shape[STACK] == 1:
             views = [view.permute((1, 2)) for view in views]
         self.builder.emit("matmul", *views, scale=scale)
@@ -328,6 +352,16 @@ class _Emitter:
                 self._multiply(piece.node, part)
             if alone or not view:
                 self.placed[piece.node] = part
+
+
+def _loop_length(views: Sequence[View], loops: Sequence[int]) -> int:
+    """The length of the innermost loop over these axes, of which torch joins all that it can."""
+    length = 1
+    for axis in loops:
+        if views[0].shape[axis] < 0 or any(view.strides[axis] != length * view.strides[loops[0]] for view in views):
+            break
+        length *= views[0].shape[axis]
+    return length
 
 
 def _table(piece: Piece, view: View) -> np.ndarray:

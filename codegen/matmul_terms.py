@@ -10,21 +10,29 @@ from stp.ir import Access, Term
 from stp.passes import flatten
 
 MAX_FILL = 64  # large coefficient arrays are made dense only if that stores at most this many for each non-zero one
+LONG_TERM = 512  # elements, from which a CPU's time is in passing over them and not in the call
 POLYNOMIAL_CALLS = 32  # terms that would take more calls than this one by one are evaluated together
 
 
-def partition(terms: Sequence[Term]) -> tuple[list[Term], list[list[Term]]]:
-    """The dense terms, and groups of flattened terms that have the same channel modes."""
+def partition(terms: Sequence[Term], on_gpu: bool, outer: bool) -> tuple[list[Term], list[list[Term]]]:
+    """The dense terms, and groups of flattened terms that have the same channel modes.
+
+    With `outer`, a term that couples each channel on its own stays dense: an outer product times its coefficients.
+    """
+
+    def lacks_matrices(term: Term) -> bool:
+        return term.rank == len(term.extents) or (couples_each_channel(term) and not outer) or _is_sparse(term)
+
     dense: list[Term] = []
     groups: dict[tuple[int, ...], list[Term]] = defaultdict(list)
-    for term in _unflatten(terms):
+    for term in _unflatten(terms, on_gpu):
         channels = term.extents[term.rank :]
         is_scalar = len(channels) <= 1 and len(term.coefficients) == 1
-        (groups[channels] if is_scalar or _lacks_matrices(term) else dense).append(term)
+        (groups[channels] if is_scalar or lacks_matrices(term) else dense).append(term)
 
     polynomials = []
     for group in groups.values():
-        if any(map(_lacks_matrices, group)) or sum(len(term.factors) or 1 for term in group) > POLYNOMIAL_CALLS:
+        if any(map(lacks_matrices, group)) or sum(len(term.factors) or 1 for term in group) > POLYNOMIAL_CALLS:
             polynomials.append([flat for term in group for flat in flatten(term, range(term.rank, len(term.extents)))])
         else:
             dense += group
@@ -35,18 +43,22 @@ def _is_sparse(term: Term) -> bool:
     return math.prod(term.extents[: term.rank]) > MAX_FILL * max(len(term.coefficients), MAX_FILL)
 
 
-def _lacks_matrices(term: Term) -> bool:
-    """Whether the coefficients are too sparse to make matrices, or would make a tiny one for each channel."""
-    couples = len(term.factors) > 1 and term.rank > 0
-    every_channel = all(all(access.strides[term.rank :]) for access in term.accesses)
-    return term.rank == len(term.extents) or (couples and every_channel) or _is_sparse(term)
+def couples_each_channel(term: Term) -> bool:
+    """Whether the coefficients would make a tiny matrix for each channel."""
+    couples = len(term.factors) > 1 and 0 < term.rank < len(term.extents)
+    return couples and all(all(access.strides[term.rank :]) for access in term.accesses)
 
 
-def _unflatten(terms: Sequence[Term]) -> Iterator[Term]:
+def _is_long_elementwise(term: Term) -> bool:
+    """With two operands as large as the whole term, joining it to others would only enlarge the intermediates."""
+    return math.prod(term.extents) >= LONG_TERM and sum(all(access.strides) for access in term.accesses) > 1
+
+
+def _unflatten(terms: Sequence[Term], on_gpu: bool) -> Iterator[Term]:
     """Give coefficient modes back to flattened terms that mix channels with the same matrix."""
     alike: dict[Hashable, list[Term]] = defaultdict(list)
     for term in terms:
-        if term.rank or len(term.extents) < 2:
+        if term.rank or len(term.extents) < 2 or (not on_gpu and _is_long_elementwise(term)):
             yield term
         else:
             alike[term.extents, *((access.buffer, access.strides) for access in term.accesses)].append(term)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
+import mmap
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stp.codegen.device import MIB
 from stp.codegen.matmul import MatmulPlan
 from stp.codegen.matmul_steps import View
 from stp.ir import Buffer, Indexed, Shared, Sizes
@@ -19,6 +23,8 @@ from stp.runtime.tracing import lasting_tensor
 
 # Outputs that sum over rows are set aside after this many blocks or more, so that no running float32 sum gets long.
 BLOCKS_PER_SUM = 32
+
+HUGE_PAGE = 2 * MIB
 
 # The CPU's scratch that no call is using, by dtype and size. New memory would fault on every page, and need new views.
 _IDLE: dict[tuple[torch.dtype, int], list[Tensor]] = defaultdict(list)
@@ -79,6 +85,9 @@ class MatmulRunner:
         ]
         if not batch:
             return outputs
+        if self.on_cpu:
+            for output in outputs:
+                _ask_for_huge_pages(output)
         rows, parts = plan.divide(batch, torch.get_num_threads() if self.on_cpu else 1)
         size = plan.scratch(rows)
         lasts = size < self.lasting
@@ -131,6 +140,14 @@ class MatmulRunner:
         for place, step in self.tables.items():
             block.operands[place] = Table(step, block.operands[place], rows, self.plan.transposed)
         return block
+
+
+def _ask_for_huge_pages(tensor: Tensor) -> None:
+    """Malloc often returns new memory, whose small pages take longer to fault in than to compute. NumPy asks too."""
+    if tensor.nbytes >= 2 * HUGE_PAGE and sys.platform == "linux":
+        skipped = -tensor.data_ptr() % HUGE_PAGE
+        start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
 
 
 def _calls(plan: MatmulPlan, places: dict[View, int], in_parts: bool) -> tuple[list[_Call], list[_Call]]:

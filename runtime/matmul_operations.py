@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stp.codegen.matmul import MatmulPlan
+from stp.codegen.matmul_costs import VECTOR
 from stp.codegen.matmul_polynomials import PADDING
 from stp.codegen.matmul_steps import Step, View
 
@@ -150,6 +151,8 @@ def _long_matmul(depth: int, scale: float, accumulate: bool, target: Tensor, lef
         return _copy(scale, accumulate, target, torch.matmul(left, right, out=target.new_empty(target.shape)))
     if parts < 2:
         return _matmul(scale, accumulate, target, left, right)
+    if target.is_cpu and target.shape[-2] > target.shape[-1]:  # BLAS fills its vectors along the result's rows
+        target, left, right = target.mT, right.mT, left.mT
     *stack, rows, columns = target.shape
     lefts = left.as_strided((parts, *stack, rows, depth), (depth * left.stride(-1), *left.stride()))
     rights = right.as_strided((parts, *stack, depth, columns), (depth * right.stride(-2), *right.stride()))
@@ -160,11 +163,18 @@ def _long_matmul(depth: int, scale: float, accumulate: bool, target: Tensor, lef
 
 
 def _gather(scale: float, accumulate: bool, target: Tensor, source: Tensor, positions: Tensor) -> None:
-    torch.gather(source, -1, positions, out=target)
+    if source.stride(-1) > VECTOR:  # the rows lie innermost, but along a last axis torch would loop over that first
+        torch.gather(source.mT, -2, positions.mT, out=target.mT)
+    else:
+        torch.gather(source, -1, positions, out=target)
 
 
 def _scatter(scale: float, accumulate: bool, target: Tensor, source: Tensor, positions: Tensor) -> None:
-    target.scatter_add_(-1, positions.expand_as(source), source if scale == 1 else source * scale)
+    positions, source = positions.expand_as(source), source if scale == 1 else source * scale
+    if target.stride(-1) > VECTOR:  # as in a gather
+        target.mT.scatter_add_(-2, positions.mT, source.mT)
+    else:
+        target.scatter_add_(-1, positions, source)
 
 
 def _gather_rows(scale: float, accumulate: bool, target: Tensor, source: Tensor, index: Tensor) -> None:

@@ -1,7 +1,9 @@
 import itertools
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +13,9 @@ from stp.codegen import matmul as planning
 from stp.codegen.device import DEVICES, MIB
 from stp.codegen.matmul import arrange, plan_matmul
 from stp.codegen.matmul_steps import volume
+from stp.codegen.matmul_terms import partition
 from stp.derivatives import vjp
+from stp.descriptor import SegmentedTensorProduct
 from stp.descriptors.harmonic_recurrence import HarmonicRecurrence
 from stp.descriptors.harmonics import harmonic_irreps, spherical_harmonics
 from stp.descriptors.linear_maps import linear
@@ -20,7 +24,9 @@ from stp.descriptors.products import (
     elementwise_tensor_product,
     full_tensor_product,
     fully_connected_tensor_product,
+    tensor_product,
 )
+from stp.evaluator import evaluate
 from stp.interpret import interpret
 from stp.ir import BATCHED, SHARED, Access, Buffer, Indexed, Program, Sizes, Term
 from stp.lower import lower
@@ -72,12 +78,12 @@ def run(plan, inputs, sizes, indices, device, dtype=torch.float64):
     return [output.cpu().numpy() for output in outputs]
 
 
-def check(program, device, seed=0, batch=7, target=CPU, block=3):
+def check(program, device, seed=0, batch=7, target=CPU, block=3, outer=False):
     """Compare with the interpreter, and return the size of the expected result."""
     inputs, sizes, indices = random_call(program, seed, batch)
     expected = interpret(program, inputs, sizes, indices)
     for transposed in {False, target == CPU}:
-        plan = replace(arrange(program, target, 8, transposed), block=block, depth=1)
+        plan = replace(arrange(program, target, 8, transposed, outer), block=block, depth=1)
         for found, wanted in zip(run(plan, inputs, sizes, indices, device), expected, strict=True):
             np.testing.assert_allclose(found, wanted, rtol=1e-10, atol=1e-10, strict=True)
         assert plan.source().count("\n") >= len(plan.steps) and plan.nanoseconds(8) >= 0
@@ -105,7 +111,8 @@ def test_random_programs_and_their_derivatives(first, device):
     for seed in range(first, first + 40):
         program = normalize(random_program(seed, channels=(1, 2, 3, 4, 17) if seed % 3 else (2, 3)))
         for _ in range(3):
-            sizes.append(check(program, device, seed, target=(CPU, GPU)[seed % 2], block=(1, 3, 4, 8)[seed // 2 % 4]))
+            target, block = (CPU, GPU)[seed % 2], (1, 3, 4, 8)[seed // 2 % 4]
+            sizes.append(check(program, device, seed, target=target, block=block, outer=seed % 10 == 0))
             program = gradient(program)
     assert np.median(sizes) > 10
 
@@ -441,3 +448,88 @@ def test_a_cpu_copies_a_few_runs_of_slots_instead_of_gathering_them():
 def test_the_gradient_of_a_shared_matrix_is_not_cleared_first():
     plan = plan_matmul(gradient(program_of(linear(WIDE, WIDE, layout="ir_mul"), SHARED)), CPU, 4)
     assert plan.steps and not any(step.operation == "zero" or step.accumulate for step in plan.setup + plan.steps)
+
+
+def pairs(mode, mul, layout):
+    width = 3 if mode == "u<vw" else mul * (mul - 1) // 2
+    paths = [(0, 0, 0, mode, True), (0, 1, 0, mode, True), (0, 1, 1, mode, True)]
+    return tensor_product(f"{mul}x1o", f"{mul}x0e+{mul}x1e", f"{width}x1o+{width}x0o", paths, layout=layout)
+
+
+def custom(subscripts, **dims):
+    product = SegmentedTensorProduct.from_subscripts(subscripts)
+    product.add_path(*[None] * (subscripts.count(",") + 1), dims=dims)
+    return product
+
+
+@pytest.mark.parametrize("weights", [BATCHED, SHARED, Indexed(0)], ids=repr)
+@pytest.mark.parametrize(("mode", "layout"), [("u<vw", "mul_ir"), ("u<vw", "ir_mul"), ("uvu<v", "mul_ir")])
+def test_a_sum_over_pairs_takes_no_more_calls_for_more_channels(mode, layout, weights, device, three_threads):
+    small, large = (program_of(pairs(mode, mul, layout), weights) for mul in (6, 18))
+    assert plan_matmul(large, GPU, 4).launches < 1.5 * plan_matmul(small, GPU, 4).launches
+    assert check(small, device, target=GPU) > 10 and check(gradient(small), device, batch=13) > 10
+
+
+def test_a_sum_over_pairs_matches_the_evaluator_in_long_transposed_blocks():
+    descriptor, cpu = pairs("u<vw", 7, "mul_ir"), torch.device("cpu")
+    program = program_of(descriptor)
+    inputs, sizes, _ = random_call(program, 0, batch=40)
+    (found,) = run(arrange(program, CPU, 8, transposed=True), inputs, sizes, [], cpu)
+    assert np.abs(found).max() > 1
+    np.testing.assert_allclose(found, evaluate(descriptor, *inputs), atol=1e-12)
+    assert check(gradient(gradient(program)), cpu, batch=40, block=20) > 10
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_runs_that_get_shorter_beside_any_other_operands(seed):
+    """Each operand is packed, stands still, keeps its end, moves evenly, or jumps about."""
+    rng, terms = np.random.default_rng(seed), []
+    ways = rng.permutation([0, *rng.choice(5, 2, p=[0.2, 0.05, 0.35, 0.35, 0.05])])
+    for t, packed in enumerate([0, 6, 11, 15, 18]):
+        offsets = packed, 0, t, 2 * t, rng.integers(9)
+        output, *factors = (Access(n // 2, 2 * int(offsets[way]) + n, (2, 1)) for n, way in enumerate(ways))
+        terms.append(Term(output, tuple(factors), (6 - t, 2), (((), 2.0),)))
+    terms = [replace(term, factors=(*term.factors, Access(2, 0, (0, 1)))) for term in terms]
+    program = normalize(
+        Program((Buffer(44), Buffer(44), Buffer(2)), (Buffer(44, SHARED if seed % 2 else BATCHED),), tuple(terms))
+    )
+    assert check(program, torch.device("cpu"), seed) > 10
+
+
+def test_a_cpu_couples_many_components_of_each_channel_as_an_outer_product():
+    program = gradient(program_of(tensor_product("10x3o", "10x6o", "10x6e", [(0, 0, 0, "uuu", True)])))
+    assert "polynomials" in operations(plan_matmul(program, GPU, 8))
+    assert "polynomials" not in operations(plan_matmul(program, CPU, 8))
+    assert check(program, torch.device("cpu"), outer=True) > 10
+
+
+def test_a_cpu_keeps_a_large_factor_in_its_order(device):
+    program = program_of(custom("wv,wuv,wu", w=40, u=30, v=20))
+    (product,) = (step for step in arrange(program, CPU, 4, transposed=False).steps if step.operation == "multiply")
+    assert product.target.loops == product.sources[1].loops
+    assert check(program, device) > 10 and check(gradient(program), device) > 10
+
+
+def test_only_a_gpu_joins_long_elementwise_terms():
+    product = custom("uv,u,uv", u=30, v=20)
+    product.add_path(0, None, None)
+    program = program_of(product)
+    assert [len(partition(program.terms, on_gpu, outer=False)[0]) for on_gpu in (False, True)] == [2, 1]
+    assert check(program, torch.device("cpu")) > 10
+
+
+def test_a_cpu_runs_along_long_rows_and_their_few_shared_columns(device):
+    program = program_of(linear("40x0e", "3x0e"), SHARED)
+    on_cpu, on_gpu = (arrange(program, target, 4, transposed=False) for target in (CPU, GPU))
+    assert [plan.steps[0].sources[1].strides for plan in (on_cpu, on_gpu)] == [(1, 40), (3, 1)]
+    assert check(program, device) > 10 and check(gradient(program), device, batch=50, block=21) > 10
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux with huge pages")
+def test_a_large_output_asks_for_huge_pages():
+    rows, program = 50_000, program_of(custom("u,v,uv", u=10, v=20))
+    runner = MatmulRunner(plan_matmul(program, CPU, 4), torch.device("cpu"), torch.float32)
+    (output,) = runner([torch.full((rows, 10), 2.0), torch.full((rows, 20), 3.0)], [], Sizes(rows))
+    maps = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    (flags,) = (flags for start, stop, flags in maps if int(start, 16) <= output[rows // 2].data_ptr() < int(stop, 16))
+    assert "hg" in flags.split() and output.eq(6).all()
