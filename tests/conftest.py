@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import tempfile
@@ -5,6 +6,7 @@ import tempfile
 import pytest
 import torch
 
+gc.set_threshold(50_000)  # importing, tracing and interpreting make millions of objects, and few cycles
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -16,17 +18,14 @@ else:
 
 
 def pytest_configure():
-    """Triton 3.9's interpreter spreads a scalar comparison as integers, and then refuses them as an atomic's mask."""
-    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
-        return
-    from triton.runtime.interpreter import InterpreterBuilder
+    if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
+        from tests import interpreter
 
-    atomic = InterpreterBuilder.create_atomic_rmw
+        interpreter.adapt()
 
-    def with_boolean_mask(self, operation, pointer, value, mask, *rest):
-        return atomic(self, operation, pointer, value, type(mask)(mask.data.astype(bool), mask.dtype), *rest)
 
-    InterpreterBuilder.create_atomic_rmw = with_boolean_mask
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton 3.9 reports its own types as leaks
 
 
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
@@ -47,6 +46,13 @@ def pytest_runtest_call():
         if error.obj is torch.jit and error.name == "script":
             pytest.skip("this torch has no torch.jit.script")
         raise
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """So that collections need not walk torch, and all that earlier tests have cached."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
