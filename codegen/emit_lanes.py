@@ -214,7 +214,7 @@ class _GroupEmitter:
         else:
             pointer, masks = self._interleaved_tile(buffer, target, count, masks, spread)
             value = self.source.interleave(values, shape, self.group.vector)
-        self.source.line(store(pointer, value, masks, write.atomic))
+        self.source.line(store(pointer, value, masks, write.atomic, self._eviction(buffer, target)))
         for name in values if carried else ():
             self.source.line(f"{name} = tl.where({buffer}_due, 0, {name})")
 

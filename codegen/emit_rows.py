@@ -37,10 +37,17 @@ def _emit_group(source: Source, kernel: RowKernel, group: RowGroup) -> None:
     with source.block("for position in range(first, last):"):
         source.line(f"total = tl.zeros([{rows.block}, {columns.block}], tl.float{64 if kernel.double else 32})")
         for coefficient, left, right, inner in group.passes:
+            start = "step" if inner.block == 1 else "start"  # an unrolled loop's variable outlives it
+            across, down = (f"({start} + {span(inner.block, axis)})" for axis in (1, 0))
+            first = load(*tile("in", left, ("row", rows), (across, inner)))
+            second = load(*tile("in", right, (down, inner), ("column", columns)))
+            if inner.block == 1:
+                with source.block(f"for step in tl.static_range({inner.extent}):"):
+                    source.line(f"total += {first} * {coefficient!r} * {second}")
+                continue
             with source.block(f"for start in range(0, {inner.extent}, {inner.block}):"):
-                source.line(f"across, down = start + {span(inner.block, 1)}, start + {span(inner.block, 0)}")
-                source.line(f"left = {load(*tile('in', left, ('row', rows), ('across', inner)))}")
-                source.line(f"right = {load(*tile('in', right, ('down', inner), ('column', columns)))}")
+                source.line(f"left = {first}")
+                source.line(f"right = {second}")
                 source.line(f'total += tl.dot(left, right, input_precision="{group.precision}") * {coefficient!r}')
         pointer, masks = tile("out", group.output, ("row", rows), ("column", columns))
         source.line(store(pointer, "total", masks, group.output.buffer in kernel.atomic))

@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
-from stp.codegen.runs import RunKernel, constant_in_run, owned
+from stp.codegen.runs import RunKernel, constant_in_run, next_power_of_two, owned
 from stp.codegen.source import Source
 from stp.ir import Buffer, Indexed, Shared
 
-SPILL_COLUMNS, SPILL_RUNS = 128, 64  # of a tile
+SPILL_COLUMNS, SPILL_TILE = 512, 8192  # the widest tile that adds up spills, and its elements
+SPILL_REGISTERS = 96  # with no limit, the assembler takes fewer, and waits for each load before the next
+SPILL_RUNS = 16  # that one program looks at: their owners are served one after another
 
 
 def named_buffers(kernel: RunKernel) -> dict[str, Buffer]:
@@ -86,27 +88,28 @@ def _find_run(source: Source, owner: int | None) -> None:
 
 def emit_spills(size: int) -> str:
     """A program takes some spill runs and a block of columns. An owner's first spill run adds all of its others."""
-    source, blocks = Source(), -(-size // SPILL_COLUMNS)
+    source, blocks, width = Source(), -(-size // SPILL_COLUMNS), min(SPILL_COLUMNS, next_power_of_two(size))
+    height = min(256, SPILL_TILE // width)
     with source.function("find", ["index", "run", "batch", "length"]):
         source.line("owner = tl.load(index + tl.load(index + batch + run * length))")
         source.line("first, last = tl.load(index + batch + batch + owner), tl.load(index + batch + batch + owner + 1)")
         source.line("return owner, last, (last - first > length) & (run == tl.cdiv(first, length))")
     with source.function("kernel", ["out", "spill", "index"], counts=["batch", "length", "spills"]):
         source.line(f"start, block = tl.program_id(0) // {blocks} * {SPILL_RUNS}, tl.program_id(0) % {blocks}")
-        source.line(f"column = block * {SPILL_COLUMNS} + tl.arange(0, {SPILL_COLUMNS})")
+        source.line(f"column = block * {width} + tl.arange(0, {width})")
         source.line(f"own = tl.minimum(start + tl.arange(0, {SPILL_RUNS}), spills - 1)")
         source.line("waiting = find(index, own, batch, length)[2]")
         with source.block("while tl.max(waiting.to(tl.int32)) > 0:"):
             source.line("run = tl.min(tl.where(waiting, own, spills))")
             source.line("waiting &= own != run")
             source.line("owner, last, _ = find(index, run, batch, length)")
-            source.line(f"total = tl.zeros([{SPILL_RUNS}, {SPILL_COLUMNS}], out.dtype.element_ty)")
-            with source.block(f"for first in range(run, tl.cdiv(last, length), {SPILL_RUNS}):"):
-                source.line(f"runs = (first + tl.arange(0, {SPILL_RUNS})[:, None]).to(tl.int64)")
+            source.line(f"total = tl.zeros([{width}], out.dtype.element_ty)")
+            with source.block(f"for first in range(run, tl.cdiv(last, length), {height}):"):
+                source.line(f"runs = (first + tl.arange(0, {height})[:, None]).to(tl.int64)")
                 source.line(f"live = (runs < tl.cdiv(last, length)) & (column < {size})")
-                source.line(f"total += tl.load(spill + runs * {size} + column, mask=live, other=0)")
+                source.line(f"total += tl.sum(tl.load(spill + runs * {size} + column, mask=live, other=0), 0)")
             source.line(f"row = out + owner.to(tl.int64) * {size} + column")
-            source.line(f"tl.store(row, tl.load(row, mask=column < {size}) + tl.sum(total, 0), mask=column < {size})")
+            source.line(f"tl.store(row, tl.load(row, mask=column < {size}) + total, mask=column < {size})")
     return str(source)
 
 

@@ -16,6 +16,7 @@ from stp.codegen.grouping import Element
 from stp.codegen.runs import Axis, RunKernel
 from stp.ir import Access, Sizes
 
+UNCUT = 6  # a graph's nodes stay whole if they fill one in so many of the places for warps
 # Elements at consecutive offsets, which move between memory and registers as one tile. This makes `mul_ir` free.
 Bundle = tuple[Access, ...]
 
@@ -100,7 +101,9 @@ class LaneKernel(RunKernel):
         filling = sizes.batch * self.jobs // (32 * device.processors)
         if self.owner is not None:
             typical = sizes.batch // max(1, sizes.indexed[self.owner])
-            length = max(16, min(max(128, 2 * typical), filling, 1024))
+            # Unlike species, a graph's nodes have about as many rows each. Cutting them pays only on an idle device.
+            uncut = len(self.indices) > 1 and typical <= UNCUT * filling
+            length = max(16, min(max(128, 2 * typical), 1024, sizes.batch if uncut else filling))
         elif any(group.after for group in self.groups):
             length = max(self.least_rows, 8, min(filling // 2, 1024))
         else:

@@ -12,7 +12,7 @@ from stp.codegen.device import Device
 from stp.codegen.factoring import Expressions, Sum, Value, axes_of
 from stp.codegen.grouping import Element, Piece, components, fill, pack, peak
 from stp.codegen.lane_features import ancestry
-from stp.codegen.runs import Axis, constant_in_run
+from stp.codegen.runs import Axis, constant_in_run, scattered
 from stp.ir import Access, Batched, Program, Rows
 from stp.passes import drop_zeros, merge_terms
 
@@ -21,8 +21,10 @@ VECTOR_BYTES = 16  # the widest load of a thread
 MOST_INSTRUCTIONS = 1800
 FEATURE_INSTRUCTIONS = 6
 SPARE_REGISTERS = 24  # that a budget leaves for intermediate values
+SPARE_FOR_LOADS = 6  # of those; with 24, the convolutions of SevenNet and NequIP were 10 to 17% slower
 # What one multiprocessor of an H100 gets through in a cycle.
 ISSUE_RATE, MEMORY_BYTES, CACHE_BYTES = 2.3, 13, 32
+ATOMIC_COST = 6  # in loads; with less, SevenNet's gradient repeats its atomic adds in more groups, and is 8% slower
 
 
 class _Arithmetic(NamedTuple):
@@ -94,7 +96,7 @@ class Tiling:
         streamed = sum(size for element, size in sizes.items() if isinstance(self.rows_of(element), Batched))
         # With the widest vectors more rows are open at once, which measured 3% slower.
         memory = streamed / MEMORY_BYTES * (1.03 if self.vector == 4 and self.owner is None else 1)
-        cache = sum(size * (1 + element.written) for element, size in sizes.items()) / CACHE_BYTES
+        cache = sum(size * self._cache_cost(element) for element, size in sizes.items()) / CACHE_BYTES
         return float(math.prod(axis.blocks for axis in self.axes) * (issue**3 + memory**3 + cache**3) ** (1 / 3))
 
     def expressions(self) -> Expressions:
@@ -115,9 +117,15 @@ class Tiling:
         """The numbers that a thread has of a value with these axes."""
         return math.prod(self.per_thread[axis] for axis in axes)
 
+    def _cache_cost(self, element: Element) -> int:
+        return ATOMIC_COST if element.written and scattered(self.rows_of(element), self.owner) else 1 + element.written
+
     def _live(self, pieces: Sequence[Piece]) -> int:
         held = frozenset(filter(self.held, frozenset().union(*(piece.elements for piece in pieces))))
-        live = sum(map(self.weight, held)) + peak(pieces, lambda e: 0 if e in held else self.weight(e))
+        moving = peak(pieces, lambda e: 0 if e in held else self.weight(e))
+        if self.owner is not None:  # a walk has all of a step's loads in flight at once, or else it spills
+            moving = max(moving, sum(self.weight(e) for e in self._moved(pieces) if not e.written) - SPARE_FOR_LOADS)
+        live = sum(map(self.weight, held)) + moving
         # With several rows a step, addresses and masks differ between threads and take their registers.
         return live + 32 * (self.rows > 1)
 

@@ -20,6 +20,9 @@ MOST_SINGLE_DEGREE = 5
 MOST_FORCED_TERMS = 200_000
 MOST_SHAPES = 64  # each is a function of a lane kernel, which takes 0.1 to 0.3 s to compile
 FEW_PRODUCTS = 10**8  # a lane kernel on an H100 does these in the 15 us that a launch costs the host
+INDEXED_LAUNCHES = (
+    8  # up to this many launches' work, atomic adds were faster than spills on MACE's and SevenNet's graphs
+)
 PIECE_BYTES = 3 * 2**30  # of scratch space for one piece of the batch
 
 
@@ -57,7 +60,7 @@ def many_rows(program: Program) -> int:
     if has_matrices(program):  # one that also couples may be split, which takes launches for each output
         return rows_in_a_launch(program) * (len(program.outputs) if program.degree > 2 else 1)
     indexed = any(isinstance(buffer.rows, Indexed) for buffer in (*program.inputs, *program.outputs))
-    return rows_in_a_launch(program) if indexed else 0
+    return INDEXED_LAUNCHES * rows_in_a_launch(program) if indexed else 0
 
 
 def rows_in_a_launch(program: Program) -> int:

@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 from stp.codegen.contractions import View
 from stp.codegen.device import Device
-from stp.codegen.runs import Axis, RunKernel
+from stp.codegen.runs import Axis, RunKernel, next_power_of_two
 from stp.codegen.tiles import SMALLEST_BLOCK, axis, zeroed_and_atomic
 from stp.ir import Access, Program, Sizes, Term
 
 BLOCK = 32  # for one warp; 64 for two warps was no faster on an H100
+LONGEST_UNROLLED = 7  # of float32 sums that are faster as outer products than padded to a matrix product
 _ROLES = (True, True, False), (True, False, True), (False, True, True)  # which accesses have each mode of a product
 
 
@@ -95,14 +96,17 @@ def plan_rows(
 ) -> RowKernel:
     by_output: dict[View, list[Pass]] = defaultdict(list)
     for product in products:
-        (view,), coefficient = product.written(), product.term.coefficients[0][1]
-        by_output[view].append(Pass(coefficient, *product.operands(), axis(product.extents[2], BLOCK)))
+        (view,), coefficient, depth = product.written(), product.term.coefficients[0][1], product.extents[2]
+        inner = Axis(depth, 1) if depth <= LONGEST_UNROLLED and not double else axis(depth, BLOCK)
+        by_output[view].append(Pass(coefficient, *product.operands(), inner))
     groups = []
-    for (output, (rows, columns)), passes in by_output.items():
-        # Short sums are as fast without tensor cores. For long ones, three TF32 products are as accurate as float32.
-        plain = double or not device.ptx or all(found.inner.extent <= SMALLEST_BLOCK for found in passes)
-        axes = axis(rows, BLOCK), axis(columns, BLOCK)
-        groups.append(RowGroup(output, *axes, tuple(passes), "ieee" if plain else "tf32x3"))
+    for (output, extents), passes in by_output.items():
+        rows, columns = (Axis(extent, min(BLOCK, next_power_of_two(extent))) for extent in extents)
+        # Tensor cores repay splitting the operands only in a long sum, and for few rows only if it needs transposing.
+        short = all(found.inner.extent <= SMALLEST_BLOCK for found in passes)
+        thin = rows.extent <= SMALLEST_BLOCK and all(found.right.strides[1] == 1 for found in passes)
+        plain = double or not device.ptx or short or thin
+        groups.append(RowGroup(output, rows, columns, tuple(passes), "ieee" if plain else "tf32x3"))
     zeroed, atomic = zeroed_and_atomic(program, by_output, None, started)
     return RowKernel(
         program=program,

@@ -151,10 +151,10 @@ def load(pointer: str, masks: Sequence[str], options: str = "") -> str:
     return f"tl.load({pointer}{_mask(masks)}{', other=0' if masks else ''}{options})"
 
 
-def store(pointer: str, value: str, masks: Sequence[str], atomic: bool) -> str:
+def store(pointer: str, value: str, masks: Sequence[str], atomic: bool, options: str = "") -> str:
     if atomic:
         return f'tl.atomic_add({pointer}, {value}{_mask(masks)}, sem="relaxed")'
-    return f"tl.store({pointer}, {value}{_mask(masks)})"
+    return f"tl.store({pointer}, {value}{_mask(masks)}{options})"
 
 
 def _mask(masks: Sequence[str]) -> str:

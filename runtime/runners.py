@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from stp.codegen.emit_runs import emit_spills, spill_programs
+from stp.codegen.emit_runs import SPILL_REGISTERS, emit_spills, spill_programs
 from stp.codegen.emit_tiles import emit_tiles
 from stp.codegen.matmul import MatmulPlan
 from stp.codegen.plan import Kernel, Plan, Target, emit
@@ -28,11 +28,11 @@ from stp.runtime.tracing import allocator, lasting_tensor
 class KernelRunner:
     def __init__(self, kernel: RunKernel, source: str, target: Target, device: torch.device, dtype: torch.dtype):
         self.kernel, self.target, self.device, self.dtype = kernel, target, device, dtype
-        options = {"maxnreg": kernel.registers} if kernel.registers else {}
-        self.launch = Launcher(source, num_warps=kernel.warps, num_stages=kernel.stages, **options)
+        self.launch = Launcher(source, num_warps=kernel.warps, num_stages=kernel.stages, **_limit(kernel.registers))
         outputs = kernel.program.outputs
         self.shared = [number for number, buffer in enumerate(outputs) if isinstance(buffer.rows, Shared)]
-        self.spilled = {number: Launcher(emit_spills(outputs[number].size)) for number in kernel.spilled}
+        options = _limit(SPILL_REGISTERS if target.device.ptx else None)
+        self.spilled = {number: Launcher(emit_spills(outputs[number].size), **options) for number in kernel.spilled}
         self.geometry = functools.lru_cache(maxsize=16)(self._geometry)
 
     def __call__(
@@ -58,7 +58,7 @@ class KernelRunner:
         return outputs
 
     def bound(self, read: Sequence[int], sizes: Sizes) -> Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]:
-        """The same for a kernel that is alone in its plan and needs no other kernel of ours, with all else worked out."""
+        """The same for a kernel that is alone in its plan and does not spill, with all else worked out."""
         (programs, counts, rows), launch, used = self.geometry(sizes), self.launch, self.kernel.indices
         makers, shared = [self._maker(number, count) for number, count in enumerate(rows)], self.shared
 
@@ -108,6 +108,10 @@ class KernelRunner:
 
     def _allocator(self, rows: int, size: int, dtype: torch.dtype) -> Callable[[], Tensor]:
         return allocator(rows, size, dtype, self.device)
+
+
+def _limit(registers: int | None) -> dict[str, int]:
+    return {"maxnreg": registers} if registers else {}
 
 
 def _summed(parts: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ def representative_programs():
     harmonics = SphericalHarmonics([0, 1, 2, 3], normalize=True).compiled.descriptor
     contraction = descriptors.symmetric_contraction("64x0e+64x1o", "64x0e+64x1o", 3)
     small = descriptors.channelwise_tensor_product("64x1o", "1o")
-    per_row = descriptors.fully_connected_tensor_product("9x2e", "6x1o", "40x2o")
+    per_row = descriptors.fully_connected_tensor_product("1x1e+9x2e", "6x1o", "40x2o")  # a short and a long sum
     for descriptor, rows, dtype in [
         (harmonics, [BATCHED, BATCHED], torch.float32),
         (contraction, [Indexed(0), BATCHED, BATCHED], torch.float32),

@@ -96,6 +96,28 @@ def test_a_convolution_has_no_scratch_for_each_edge():
         assert kinds(found) == {"lane"} and all(buffer.rows != BATCHED for buffer in scratch)
 
 
+def lane_kernel(program):
+    found = planned(program, grouped=frozenset({0}))
+    return next(step.kernel for step in found.steps if step.kernel.owner is not None)
+
+
+def test_a_graph_s_nodes_are_cut_only_to_fill_the_device():
+    kernel, degree = lane_kernel(convolution()), 86
+    lengths = [kernel.run_length(Sizes(nodes * degree, (nodes, nodes)), DEVICES["h100"]) for nodes in (32, 400, 4000)]
+    assert lengths[0] < degree / 2 and min(lengths[1:]) >= 2 * degree
+
+
+def test_held_elements_take_the_coefficients_out_of_the_loop(monkeypatch):
+    def instructions():
+        return sum(
+            group.instructions * group.jobs / group.rows for group in lane_kernel(backward(convolution())).groups
+        )
+
+    scaled = instructions()
+    monkeypatch.setattr("stp.codegen.lane_scaling.WIDEST_SCALE", 1)
+    assert scaled < 0.97 * instructions()
+
+
 def test_deterministic_plans_scatter_without_atomics():
     each, grouped = backward(convolution()), frozenset({0, 1})
     assert "atomic_add" in planned(each, grouped=grouped).source()

@@ -16,6 +16,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import stp
+from stp.runtime.routine import Routine
 from tests.torch_reference import as_tuple, assert_matches, normal, plain
 
 PRODUCT = stp.descriptors.channelwise_tensor_product("3x1o", "1o", "0e+1e+2e")  # the weights are as wide as x
@@ -285,6 +286,27 @@ def reentrant(f, *leaves):
 def test_leaves_behave_as_in_plain_torch(use, form):
     ours, theirs = (functools.partial(f, **FORMS[form]) for f in (warm(form, True), plain(PRODUCT)))
     assert_matches(use(ours, *inputs(True)), use(theirs, *inputs(True)), 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("rows", "kind", "outputs"), [(5, torch.clone, 3), (5, torch.nn.Parameter, 1), (9999, torch.clone, 1)]
+)
+def test_only_a_small_call_computes_the_gradient_of_a_plain_leaf_unasked(rows, kind, outputs, monkeypatch):
+    w, x, y = (kind(normal(rows, width, seed=n)).requires_grad_() for n, width in enumerate((9, 9, 3)))
+    energy, computed, execute = stp.compile(PRODUCT)(w, x, y).square().sum(), [], Routine.execute
+    monkeypatch.setattr(Routine, "execute", lambda self, *rest: computed.append(self) or execute(self, *rest))
+    assert_matches(torch.autograd.grad(energy, y), torch.autograd.grad(plain(PRODUCT)(w, x, y).square().sum(), y))
+    assert [len(routine.program.outputs) for routine in computed] == [outputs]
+
+
+def test_the_op_itself_is_seen_by_a_mode_and_checks_its_arguments():
+    w, x, y = inputs()
+    with torch.no_grad():
+        graph = make_fx(lambda *given: stp.compile(PRODUCT)(*given))(w, x, y)
+        assert "stp.run" in make_fx(graph)(w, x, y).code
+        assert_matches(graph(w, x, 2 * y), plain(PRODUCT)(w, x, 2 * y))
+        with pytest.raises(ValueError, match="the traced call needs"):
+            graph(w, x, y[1:])
 
 
 def test_a_leaf_edited_before_the_backward_pass_is_noticed():
