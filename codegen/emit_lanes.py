@@ -227,8 +227,10 @@ class _GroupEmitter:
         place = f"tl.arange(0, {axis.block // width * padded}){along(self.rank - 1, self.rank)}"
         start = f"{AXIS_NAMES[self.rank - 2]}_block * {axis.block} + " if axis.blocks > 1 else ""
         channel = f"({start}{place} // {padded} * {width})"
-        steps = [*spread, *self._steps(first)[:-1], (channel, count), (f"{place} % {padded}", 1)]
-        filled = [f"({place} % {padded} < {width * count})"] if width * count < padded else []
+        stride, within = first.strides[-1], f"{place} % {padded}"
+        gaps = f"{within} // {count}", (stride - count) * (width > 1)  # if the bundle is only a part of each channel
+        steps = [*spread, *self._steps(first)[:-1], (channel, stride), (within, 1), gaps]
+        filled = [f"({within} < {width * count})"] if width * count < padded else []
         return address(self._base(buffer), first.offset, steps), masks + self._masks(first, channel) + filled
 
     def _row_tile(

@@ -16,7 +16,7 @@ from stp.codegen.grouping import Piece, join_paths
 from stp.codegen.lane_kernel import Group
 from stp.codegen.lane_scaling import held_scales, unscaled
 from stp.codegen.lane_stages import build_group
-from stp.codegen.lane_tiling import MOST_INSTRUCTIONS, VECTOR_BYTES, Tiling
+from stp.codegen.lane_tiling import MOST_INSTRUCTIONS, VECTOR_BYTES, Tiling, vector_width
 from stp.codegen.runs import Axis, constant_in_run, next_power_of_two
 from stp.ir import Program, Term
 from stp.passes import drop_zeros, flatten, merge_terms
@@ -142,14 +142,16 @@ def _blockings(extents: Sequence[int], device: Device, itemsize: int) -> Iterato
     """Axes and the rows of a step, from the most elements a thread down to one."""
     # Atomic adds of float64 take no vectors, and its arithmetic hides the cost of narrow loads.
     most = TILE_BYTES // itemsize if len(extents) > 1 else VECTOR_BYTES // 4 if itemsize == 4 else 1
+    if len(extents) == 1 and extents[0] % 2:
+        most = min(most, 2)  # with no vectors to load, more would only take registers
     found = []
     for each in (most >> shift for shift in range(most.bit_length())):
         blocks = [_block(extent, device.lanes, each) for extent in extents]
         while math.prod(blocks) > device.lanes * each:
             # Halve outer axes first, so that loads stay long.
             blocks[max(range(len(blocks)), key=lambda axis: blocks[axis] * 4 ** -(axis == len(blocks) - 1))] //= 2
-        vector = min(each, VECTOR_BYTES // itemsize, *blocks[-1:]) if blocks else 1
-        found.append((tuple(map(Axis, extents, blocks)), max(1, device.lanes * vector // math.prod(blocks))))
+        vector = vector_width(each, itemsize, axes := tuple(map(Axis, extents, blocks)))
+        found.append((axes, max(1, device.lanes * vector // math.prod(blocks))))
     return iter(dict.fromkeys(found))
 
 

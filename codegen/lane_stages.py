@@ -19,6 +19,7 @@ IN_FLIGHT = 48  # registers of loads that are issued together; 24 did as well on
 HIGH_DEGREE = 4  # more factors than a weighted product of two inputs has
 LINE_BYTES = 128
 LONGEST_BUNDLE = 32
+SHORTEST_PART = 4  # of a channel's elements, to be worth writing together
 LONGEST_ROW = 128  # written as one: 121 harmonics took 0.17 ms so, and 0.35 in parts of 32
 
 
@@ -120,8 +121,10 @@ def _bundles(tiling: Tiling, elements: Iterable[Element]) -> Iterator[list[Eleme
 def _moves_together(tiling: Tiling, run: Sequence[Element]) -> bool:
     written, access = run[0]
     if any(access.strides):
-        whole = access.strides[-1] == len(run) and tiling.axes[-1].extent % tiling.vector == 0
-        return whole and (written or tiling.vector > 1)
+        stride = access.strides[-1]
+        if written:
+            return stride == len(run) or (stride > 0 and len(run) >= SHORTEST_PART)
+        return stride == len(run) and tiling.vector > 1
     # What all of a row's threads need is cheapest loaded by each of them, as are a few numbers by the row's one thread.
     return written or not (tiling.axes or tiling.held(run[0]) or len(run) <= 4)
 

@@ -27,6 +27,11 @@ ISSUE_RATE, MEMORY_BYTES, CACHE_BYTES = 2.3, 13, 32
 ATOMIC_COST = 6  # in loads; with less, SevenNet's gradient repeats its atomic adds in more groups, and is 8% slower
 
 
+def vector_width(each: int, itemsize: int, axes: Sequence[Axis]) -> int:
+    """The neighbouring channels of a thread that has so many elements. Triton allows none that the last axis cuts."""
+    return math.gcd(each, VECTOR_BYTES // itemsize, axes[-1].block, axes[-1].extent) if axes else 1
+
+
 class _Arithmetic(NamedTuple):
     instructions: int
     registers: int  # for values that are used more than once
@@ -45,7 +50,7 @@ class Tiling:
 
         # As Triton lays a tile out: a vector for each thread along the last axis, then threads from the inside out.
         threads, blocks = device.lanes, [axis.block for axis in axes]
-        self.vector = min(max(1, rows * math.prod(blocks) // threads), VECTOR_BYTES // itemsize, *blocks[-1:])
+        self.vector = vector_width(max(1, rows * math.prod(blocks) // threads), itemsize, axes)
         self.per_thread = [1] * len(axes)
         for number, block in reversed(list(enumerate(blocks))):
             across = max(1, min(threads, block // (self.vector if number == len(axes) - 1 else 1)))

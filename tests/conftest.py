@@ -95,7 +95,17 @@ def deterministic():
 
 
 @pytest.fixture
-def poisoned(monkeypatch):
+def plain_allocations(monkeypatch):
+    """Kernels' outputs come from `torch.empty`, where a test can see them."""
+
+    def allocator(rows, size, dtype, device):
+        return lambda: torch.empty(rows, size, dtype=dtype, device=device)
+
+    monkeypatch.setattr("stp.runtime.runners.allocator", allocator)
+
+
+@pytest.fixture
+def poisoned(monkeypatch, plain_allocations):
     """Fresh memory holds NaN, so an element that nothing writes shows."""
     empty = torch.empty
 

@@ -84,6 +84,16 @@ def test_a_matrix_and_its_gradient_on_tiles(seed, mixed, device, poisoned):
         check(program, "tile", device, seed, 9, group=True, dtype=torch.float32 if seed % 3 else torch.float64)
 
 
+@pytest.mark.parametrize("scattered", [False, True])
+@pytest.mark.parametrize(("channels", "components"), [(3, 5), (23, 7), (6, 39), (70, 36), (132, 3)])
+def test_interleaved_outputs_of_ragged_and_long_channels(channels, components, scattered, device, poisoned):
+    descriptor = stp.SegmentedTensorProduct.from_subscripts("ui,j,uk+ijk")
+    coefficients = np.random.default_rng(channels).normal(size=(2, 1, components))
+    descriptor.add_path(None, None, None, c=coefficients, dims={"u": channels})
+    program = normalize(lower(descriptor)).with_rows([BATCHED] * 2, [Indexed(0) if scattered else BATCHED])
+    check(program, "lane", device, channels, 5, group=channels % 2 == 0, dtype=torch.float32)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_row_kernels_through_second_derivatives(seed, device, poisoned):
     program = normalize(random_matrix_program(seed, BATCHED))

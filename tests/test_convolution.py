@@ -172,7 +172,7 @@ def test_changing_sizes_plan_and_compile_once(backend, device, monkeypatch):
     assert not again
 
 
-def test_no_message_reaches_memory(device):
+def test_no_message_reaches_memory(device, plain_allocations):
     """The inputs are the largest tensors there are, so nothing holds an edge's 60 outputs."""
     problem, edges, largest = Problem(channelwise("4x2e", 2), "triton"), 96, []
     graph = stp.Graph(*(index.to(device) for index in random_edges(edges, 3)), 3)

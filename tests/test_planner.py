@@ -118,6 +118,12 @@ def test_held_elements_take_the_coefficients_out_of_the_loop(monkeypatch):
     assert scaled < 0.97 * instructions()
 
 
+@pytest.mark.parametrize("irreps", ["9x1o", "23x2e", "59x3o", "18x1o"])
+def test_the_components_of_any_number_of_channels_are_written_together(irreps):
+    (step,) = planned(channelwise(irreps)).steps
+    assert all(len(write.elements) == write.target.strides[-1] for g in step.kernel.groups for write in g.writes)
+
+
 def test_deterministic_plans_scatter_without_atomics():
     each, grouped = backward(convolution()), frozenset({0, 1})
     assert "atomic_add" in planned(each, grouped=grouped).source()
