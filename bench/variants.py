@@ -53,6 +53,8 @@ DESCRIPTOR = "descriptor"
 AUTO, MATMUL = "auto", "matmul"
 KERNELS = ("lane", "tile", AUTO)
 """The back ends that have something to compile."""
+LUNA_MODES = ("uuu", "uvu", "uvw")
+"""It takes a product whose paths all have one of these."""
 PEERS = [name for name in LIBRARIES if name != OURS]
 
 
@@ -100,6 +102,8 @@ def variants(library: Library, case: Case, gpu: bool) -> list[Variant]:
         forms = {(mode, weighted) for *_, mode, weighted in case.instructions}
         takes = library.name == "openequivariance" and forms in ({("uvu", True)}, {("uvw", True)})
         return [Variant(library)] if takes else []
+    if library.name == "luna" and not any({path[3] for path in case.instructions} <= {mode} for mode in LUNA_MODES):
+        return []
     if case.kind == "contraction" and library.name != "cuequivariance":
         return []
     if library.name == "cuequivariance":

@@ -19,7 +19,7 @@ import numpy as np
 from stp.ir import BATCHED, SHARED, Access, Buffer, Indexed, Program, Term, sparse
 from stp.passes import normalize
 
-TALLEST_STACK = 256  # its rows are unrolled
+MOST_UNROLLED_ROWS = 256  # of the operand that meets a matrix
 _SCRATCH = -1  # stands for the scratch buffer until it has a place
 
 
@@ -100,7 +100,7 @@ def _split(term: Term, m: int, s: int) -> Split | None:
     unit = min(filter(None, columns), default=1)
     place = Access(_SCRATCH, 0, tuple(stride // unit for stride in columns))
     width, depth = place.size(term.extents), term.extents[contracted]
-    if width == 1 or side.size(term.extents) > TALLEST_STACK * depth:
+    if width == 1 or side.size(term.extents) > MOST_UNROLLED_ROWS * depth:
         return None
     if any(stride % unit for stride in columns) or place.positions(term.extents).max() != width - 1:
         return None

@@ -85,8 +85,8 @@ class Convolution(nn.Module):
             gather = {compiled.names.index("x"): senders.senders}
             return compiled.forward(*inputs, gather=gather, scatter=senders.receivers)
         compiled, inputs, gather, graph, first = self._call(x, y, weight, senders, receivers, rows)
-        inputs = inputs if first is None else (first(*inputs[:2]), *inputs[2:])
-        output: Tensor = compiled(*inputs, gather=gather, scatter=graph.receivers)
+        inputs = inputs if first is None else (first.forward(*inputs[:2]), *inputs[2:])
+        output: Tensor = compiled.forward(*inputs, gather=gather, scatter=graph.receivers)
         return output / graph.degrees().clamp(min=1)[:, None] if self.reduce == "mean" else output
 
     def explain(self, *arguments: Any, device: Any = None, **named: Any) -> str:

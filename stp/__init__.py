@@ -8,6 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+__version__ = "0.4.0"
+
 _MODULES = {
     "codegen.device": ["Device"],
     "descriptor": ["SegmentedTensorProduct"],
