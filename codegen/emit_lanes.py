@@ -228,8 +228,9 @@ class _GroupEmitter:
         start = f"{AXIS_NAMES[self.rank - 2]}_block * {axis.block} + " if axis.blocks > 1 else ""
         channel = f"({start}{place} // {padded} * {width})"
         stride, within = first.strides[-1], f"{place} % {padded}"
-        gaps = f"{within} // {count}", (stride - count) * (width > 1)  # if the bundle is only a part of each channel
-        steps = [*spread, *self._steps(first)[:-1], (channel, stride), (within, 1), gaps]
+        steps = [*spread, *self._steps(first)[:-1], (channel, stride), (within, 1)]
+        if width > 1:  # a bundle that is only a part of each channel leaves gaps between a thread's channels
+            steps.append((f"{within} // {count}", stride - count))
         filled = [f"({within} < {width * count})"] if width * count < padded else []
         return address(self._base(buffer), first.offset, steps), masks + self._masks(first, channel) + filled
 

@@ -36,12 +36,13 @@ def _emit_group(source: Source, kernel: RowKernel, group: RowGroup) -> None:
     source.line(f"column = job % {columns.blocks} * {columns.block} + {span(columns.block, 1)}")
     with source.block("for position in range(first, last):"):
         source.line(f"total = tl.zeros([{rows.block}, {columns.block}], tl.float{64 if kernel.double else 32})")
-        for coefficient, left, right, inner in group.passes:
-            start = "step" if inner.block == 1 else "start"  # an unrolled loop's variable outlives it
+        for found in group.passes:
+            coefficient, left, right, inner = found
+            start = "step" if found.unrolled else "start"  # an unrolled loop's variable outlives it
             across, down = (f"({start} + {span(inner.block, axis)})" for axis in (1, 0))
             first = load(*tile("in", left, ("row", rows), (across, inner)))
             second = load(*tile("in", right, (down, inner), ("column", columns)))
-            if inner.block == 1:
+            if found.unrolled:
                 with source.block(f"for step in tl.static_range({inner.extent}):"):
                     source.line(f"total += {first} * {coefficient!r} * {second}")
                 continue

@@ -55,6 +55,11 @@ class Builder:
         self.constants.append(array.ravel())
         return View(storage, 0, (array.size,), (1,)).split([range(array.ndim)], array.shape)
 
+    def add_input(self, storage: Storage) -> int:
+        """Number scratch as one more input."""
+        self.inputs.append(storage)
+        return len(self.inputs) - 1
+
     def add_output(self, storage: Storage, positions: NDArray[np.int64], target: View) -> int:
         """Number scratch as one more output. At the end of a block, these positions of it are added to `target`."""
         self.outputs.append(storage)

@@ -100,5 +100,4 @@ def _padded(builder: Builder, is_output: bool, buffer: int, offset: int, shape: 
         return builder.add_output(rectangle.storage, positions, runs)
     builder.emit("zero", rectangle)
     builder.emit("scatter", rectangle, runs, builder.constant(positions), adds=True)
-    builder.inputs.append(rectangle.storage)
-    return len(builder.inputs) - 1
+    return builder.add_input(rectangle.storage)

@@ -20,9 +20,8 @@ MOST_SINGLE_DEGREE = 5
 MOST_FORCED_TERMS = 200_000
 MOST_SHAPES = 64  # each is a function of a lane kernel, which takes 0.1 to 0.3 s to compile
 FEW_PRODUCTS = 10**8  # a lane kernel on an H100 does these in the 15 us that a launch costs the host
-INDEXED_LAUNCHES = (
-    8  # up to this many launches' work, atomic adds were faster than spills on MACE's and SevenNet's graphs
-)
+# Up to so many launches' work, atomic adds were faster than spills in the convolutions of MACE and SevenNet.
+INDEXED_LAUNCHES = 8
 PIECE_BYTES = 3 * 2**30  # of scratch space for one piece of the batch
 
 

@@ -61,6 +61,11 @@ class Pass(NamedTuple):
     right: Access
     inner: Axis
 
+    @property
+    def unrolled(self) -> bool:
+        """Whether it adds outer products, one for each value of the inner mode."""
+        return self.inner.block == 1
+
 
 @dataclass(frozen=True)
 class RowGroup:

@@ -20,7 +20,7 @@ from stp.runtime.executor import shape
 from stp.runtime.indices import grouped_length
 from stp.runtime.mapping import mapped_call
 from stp.runtime.routine import Routine
-from stp.runtime.tracing import never_compiled, plain_eager, refuse_lost_derivatives, refuse_torchscript
+from stp.runtime.tracing import never_compiled, plain_eager, refuse_lost_derivatives, refuse_torchscript, watched
 
 _LEGACY_LEVELS = 64  # torch's limit on nesting its older vmap
 
@@ -37,7 +37,8 @@ class _Direct(torch._ops.OpOverload):
 
     @never_compiled
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-        if len(arguments) == 4 and not torch.is_grad_enabled() and plain_eager([*arguments[1], *arguments[2]]):
+        direct = len(arguments) == 4 and not torch.is_grad_enabled() and not watched()
+        if direct and plain_eager([*arguments[1], *arguments[2]]):
             refuse_lost_derivatives(arguments[1])
             return _real(*arguments)
         return self._op(*arguments, **named)
@@ -94,7 +95,7 @@ class _Derivatives(torch.autograd.function._SingleLevelFunction):
     @never_compiled  # after a graph break, torch.compile would trace the planner from here
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         routine, indices, counts, doubtful = ctx.call
-        needed, nodes = ctx.needs_input_grad[1:], doubtful and ctx.next_functions
+        needed, nodes = ctx.needs_input_grad[1:], ctx.next_functions if doubtful else ()
         wanted = tuple([n for n, needs in enumerate(needed) if needs and (n not in doubtful or _awaited(nodes[n][0]))])
         given = {n: gradient for n, gradient in enumerate(gradients) if gradient is not None}
         found: dict[int, Tensor] = {}

@@ -77,6 +77,11 @@ def plain_eager(inputs: Sequence[Tensor]) -> bool:
     )
 
 
+def watched() -> bool:
+    """Whether a profiler or a function mode would miss an op of a graph."""
+    return torch.autograd.profiler._is_profiler_enabled or _function_modes()
+
+
 def allocator(rows: int, size: int, dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
     """Makes uninitialised matrices on the current device of this kind, as Inductor does.
 

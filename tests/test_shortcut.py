@@ -299,11 +299,14 @@ def test_only_a_small_call_computes_the_gradient_of_a_plain_leaf_unasked(rows, k
     assert [len(routine.program.outputs) for routine in computed] == [outputs]
 
 
-def test_the_op_itself_is_seen_by_a_mode_and_checks_its_arguments():
+def test_the_op_itself_is_seen_by_a_tracer_and_a_profiler_and_checks_its_arguments():
     w, x, y = inputs()
     with torch.no_grad():
         graph = make_fx(lambda *given: stp.compile(PRODUCT)(*given))(w, x, y)
         assert "stp.run" in make_fx(graph)(w, x, y).code
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            graph(w, x, y)
+        assert "stp::run" in [event.name for event in profile.events()]
         assert_matches(graph(w, x, 2 * y), plain(PRODUCT)(w, x, 2 * y))
         with pytest.raises(ValueError, match="the traced call needs"):
             graph(w, x, y[1:])
