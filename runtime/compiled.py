@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stp.checks import choose
 from stp.codegen.plan import Plan
-from stp.codegen.planner import BACKENDS, plan
+from stp.codegen.planner import BACKENDS, plan, rows_in_a_launch
 from stp.ir import BATCHED, SHARED, Sizes, encode_rows
 from stp.lower import Recurrence, lower
 from stp.passes import normalize
@@ -63,7 +63,7 @@ class Compiled(torch.nn.Module):
         self.widths = [x.size for x in polynomial.inputs]
         self._outputs = len(polynomial.outputs)
         self._multiplies = self._routine.multiplies
-        self._least_grouped = self._routine.rows_in_a_launch if self.backend == "auto" else 0
+        self._least_grouped = rows_in_a_launch(self._routine.program) if self.backend == "auto" else 0
         self._shortcut: Shortcut | None = None
         _LIVE.add(self)
 

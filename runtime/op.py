@@ -63,20 +63,15 @@ def run_plainly(
     routine: Routine, inputs: Sequence[Tensor], indices: Sequence[Tensor], counts: Sequence[int]
 ) -> Sequence[Tensor]:
     """Record the call for autograd, without the dispatcher."""
-    doubtful = _doubtful(inputs)
     # Asking about a leaf that `autograd.grad` returns costs an exception, which takes ten times as long as a view.
-    if leaves := [n for n in doubtful if inputs[n].is_leaf and type(inputs[n]) is Tensor]:
-        if routine.is_small(counts, inputs[0].is_cpu):  # even a view takes longer than a needless gradient
-            doubtful = [n for n in doubtful if n not in leaves]
-        else:
-            inputs = [x.view_as(x) if n in leaves else x for n, x in enumerate(inputs)]
-    return _apply((routine, indices, counts, doubtful, None), *inputs)
+    if several := _several_vary(inputs):
+        inputs = [x[...] if x.requires_grad and x.is_leaf and type(x) is Tensor else x for x in inputs]
+    return _apply((routine, indices, counts, several, None), *inputs)
 
 
-def _doubtful(inputs: Sequence[Tensor]) -> list[int]:
-    """The inputs whose gradient a backward pass may do without."""
-    varied = [n for n, x in enumerate(inputs) if x.requires_grad]
-    return varied if len(varied) > 1 else []
+def _several_vary(inputs: Sequence[Tensor]) -> bool:
+    """Otherwise, a backward pass that reaches the call needs its one gradient, and nothing is asked."""
+    return sum([x.requires_grad for x in inputs]) > 1
 
 
 class _Derivatives(torch.autograd.function._SingleLevelFunction):
@@ -94,9 +89,9 @@ class _Derivatives(torch.autograd.function._SingleLevelFunction):
     @staticmethod
     @never_compiled  # after a graph break, torch.compile would trace the planner from here
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        routine, indices, counts, doubtful = ctx.call
-        needed, nodes = ctx.needs_input_grad[1:], ctx.next_functions if doubtful else ()
-        wanted = tuple([n for n, needs in enumerate(needed) if needs and (n not in doubtful or _awaited(nodes[n][0]))])
+        routine, indices, counts, several = ctx.call
+        needed, nodes = ctx.needs_input_grad[1:], ctx.next_functions if several else ()
+        wanted = tuple([n for n, needs in enumerate(needed) if needs and (not several or _awaited(nodes[n][0]))])
         given = {n: gradient for n, gradient in enumerate(gradients) if gradient is not None}
         found: dict[int, Tensor] = {}
         if wanted and given:
@@ -141,7 +136,7 @@ def _autograd(keys: Any, text: str, inputs: list[Tensor], indices: list[Tensor],
             return op.redispatch(keys & torch._C._after_autograd_keyset, text, inputs, indices, counts)
 
     with enable_single_level_autograd_function():
-        return list(_apply((Routine.from_text(text), indices, counts, _doubtful(inputs), below), *inputs))
+        return list(_apply((Routine.from_text(text), indices, counts, _several_vary(inputs), below), *inputs))
 
 
 @never_compiled

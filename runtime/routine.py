@@ -14,7 +14,7 @@ from torch import Tensor
 from stp import derivatives
 from stp.codegen.device import Device
 from stp.codegen.plan import Plan, Target
-from stp.codegen.planner import has_matrices, many_rows, plan, rows_in_a_launch
+from stp.codegen.planner import has_matrices, many_rows, plan
 from stp.ir import Program, Sizes, decode_rows, dumps, loads
 from stp.runtime import cache
 from stp.runtime.devices import allows_tf32, limits
@@ -23,7 +23,6 @@ from stp.runtime.indices import MOST_ROWS
 from stp.runtime.progress import working
 from stp.runtime.tracing import current_device_index
 
-CPU_SLOWDOWN = 1000  # of one core against an H100, roughly
 _deterministic = torch.are_deterministic_algorithms_enabled
 _LIVE: weakref.WeakValueDictionary[str, Routine] = weakref.WeakValueDictionary()
 
@@ -34,7 +33,6 @@ class Routine:
     def __init__(self, program: Program, backend: str, text: str) -> None:
         self.program, self.backend, self.text = program, backend, text
         self._many_rows = many_rows(program) if backend == "auto" else 0
-        self.rows_in_a_launch = rows_in_a_launch(program)
         self.multiplies = has_matrices(program)
         self._derived: dict[Hashable, Routine] = {}
         self._executors: dict[Hashable, Executor] = {}
@@ -68,10 +66,6 @@ class Routine:
 
     def vjp(self, wanted: tuple[int, ...], given: tuple[int, ...]) -> Routine:
         return self._derive(("vjp", wanted, given), lambda: derivatives.vjp(self.program, wanted, given))
-
-    def is_small(self, counts: Sequence[int], on_cpu: bool) -> bool:
-        """Whether a call's arithmetic takes less time than the call itself."""
-        return max(counts) * (CPU_SLOWDOWN if on_cpu else 1) < self.rows_in_a_launch
 
     def execute(self, inputs: Sequence[Tensor], indices: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
         """Run on real tensors. `counts` holds the batch, then the rows that each index points into."""
