@@ -18,7 +18,7 @@ from stp.codegen.lane_scaling import held_scales, unscaled
 from stp.codegen.lane_stages import build_group
 from stp.codegen.lane_tiling import MOST_INSTRUCTIONS, VECTOR_BYTES, Tiling, vector_width
 from stp.codegen.runs import Axis, constant_in_run, next_power_of_two
-from stp.ir import Program, Term
+from stp.ir import BATCHED, Program, Term
 from stp.passes import drop_zeros, flatten, merge_terms
 
 MOST_AXES = 3
@@ -52,7 +52,7 @@ def scalar_terms(term: Term) -> int:
 
 def schedule(program: Program, owner: int | None, device: Device, itemsize: int) -> tuple[list[Group], int | None]:
     """The groups, the longest jobs first, and the most registers that the assembler should use, if that matters."""
-    flat = [drop_zeros(merge_terms(program.with_terms(flatten(t, lane_modes(t))))).terms for t in program.terms]
+    flat = [drop_zeros(merge_terms(program.with_terms(flatten(t, _axes(program, t))))).terms for t in program.terms]
     scales = held_scales(program, owner, itertools.chain(*flat))
     by_extents = defaultdict(list)
     for terms in filter(None, flat):
@@ -86,6 +86,14 @@ def schedule(program: Program, owner: int | None, device: Device, itemsize: int)
     groups = [build_group(cut.tiling, pieces, scales) for cut in cuts for pieces in cut.groups]
     limit = round(occupancy.limit * device.registers) if holds and device.ptx and occupancy.limit < 1 else None
     return sorted(groups, key=lambda group: -group.cycles / group.jobs), limit
+
+
+def _axes(program: Program, term: Term) -> list[int]:
+    """The lane modes, but in the order of a matrix that each row brings, even where another operand is larger."""
+    modes, uses = lane_modes(term), zip(term.accesses, program.buffers_of(term), strict=True)
+    own = [access for access, buffer in uses if buffer.rows == BATCHED and all(access.strides[m] for m in modes)]
+    matrix = max(own, key=lambda access: access.size(term.extents), default=None)
+    return sorted(modes, key=lambda mode: -matrix.strides[mode]) if matrix else modes
 
 
 def _join_single_terms(program: Program, paths: Sequence[Piece]) -> list[Piece]:

@@ -12,7 +12,7 @@ from stp.codegen.mixing import choose_splits
 from stp.codegen.plan import Plan, Target
 from stp.codegen.splitting import in_one_list, staged
 from stp.codegen.steps import Steps
-from stp.ir import BATCHED, Access, Indexed, Program, Shared, Term
+from stp.ir import BATCHED, Indexed, Program, Shared, Term
 
 BACKENDS = ("auto", "triton", "lane", "tile", "matmul")
 # Expanded polynomials of a higher degree lose more than float32's last digit to cancellation.
@@ -68,11 +68,7 @@ def rows_in_a_launch(program: Program) -> int:
 
 
 def has_matrices(program: Program) -> bool:
-    return any(_is_matrix(term, access) for term in program.terms for access in term.accesses)
-
-
-def _is_matrix(term: Term, access: Access) -> bool:
-    return sum(map(bool, access.strides[term.rank :])) > 1
+    return any(term.has_matrix for term in program.terms)
 
 
 def _lanes_or_matmul(steps: Steps, terms: Sequence[Term]) -> None:

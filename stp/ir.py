@@ -118,6 +118,11 @@ class Term:
         return (self.output, *self.factors)
 
     @property
+    def has_matrix(self) -> bool:
+        """Whether an access has several channel modes."""
+        return any(sum(map(bool, access.strides[self.rank :])) > 1 for access in self.accesses)
+
+    @property
     def products(self) -> int:
         """How many scalar products the term adds up for each row."""
         return len(self.coefficients) * math.prod(self.extents[self.rank :])

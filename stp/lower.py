@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+from stp.components import with_components
 from stp.ir import Access, Buffer, Program, Term, sparse
 from stp.operand import Operand, Shape
 from stp.polynomial import Descriptor, Operation, as_polynomial
@@ -26,10 +27,11 @@ def lower(descriptor: Descriptor | Recurrence) -> Program:
     if isinstance(descriptor, Recurrence):
         return descriptor.program()
     polynomial = as_polynomial(descriptor)
+    terms = (term for operation in polynomial.operations for term in _terms(operation))
     return Program(
         tuple(Buffer(operand.size) for operand in polynomial.inputs),
         tuple(Buffer(operand.size) for operand in polynomial.outputs),
-        tuple(term for operation in polynomial.operations for term in _terms(operation)),
+        tuple(with_components(terms, polynomial)),
     )
 
 

@@ -470,6 +470,18 @@ def test_a_sum_over_pairs_takes_no_more_calls_for_more_channels(mode, layout, we
     assert check(small, device, target=GPU) > 10 and check(gradient(small), device, batch=13) > 10
 
 
+@pytest.mark.parametrize("layouts", [*itertools.product(["mul_ir", "ir_mul"], repeat=3)], ids="-".join)
+def test_a_matrix_over_pairs_is_one_term_for_each_channel_in_any_layouts(layouts):
+    options = dict(zip(["layout_in1", "layout_in2", "layout_out"], layouts, strict=True))
+    paths = [(1, 0, 0, "u<vw", True), (2, 0, 0, "u<vw", True)]
+    descriptor = tensor_product("0x1o+5x1o+5x2o", "5x2e", "3x2o", paths, **options)
+    program = program_of(descriptor)
+    assert len(program.terms) == 2 * 4
+    inputs, sizes, _ = random_call(program, 0, batch=3)
+    (found,) = run(plan_matmul(program, GPU, 8), inputs, sizes, [], torch.device("cpu"))
+    np.testing.assert_allclose(found, evaluate(descriptor, *inputs), atol=1e-12)
+
+
 def test_a_sum_over_pairs_matches_the_evaluator_in_long_transposed_blocks():
     descriptor, cpu = pairs("u<vw", 7, "mul_ir"), torch.device("cpu")
     program = program_of(descriptor)

@@ -124,6 +124,14 @@ def test_the_components_of_any_number_of_channels_are_written_together(irreps):
     assert all(len(write.elements) == write.target.strides[-1] for g in step.kernel.groups for write in g.writes)
 
 
+@pytest.mark.parametrize("layout", ["mul_ir", "ir_mul"])
+def test_threads_follow_the_matrix_of_an_edge_beside_a_larger_output(layout):
+    descriptor = D.fully_connected_tensor_product("6x2e", "2e", "50x4e", layout=layout)
+    forward = program(descriptor, BATCHED, Indexed(1), BATCHED, output=Indexed(0))
+    for derived in forward, backward(forward):
+        assert "6 x 50 channels" in explained(planned(derived, backend="lane", grouped=frozenset({0})))
+
+
 def test_deterministic_plans_scatter_without_atomics():
     each, grouped = backward(convolution()), frozenset({0, 1})
     assert "atomic_add" in planned(each, grouped=grouped).source()
