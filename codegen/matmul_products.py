@@ -23,6 +23,7 @@ STACK, FREE, SUMMED = range(3)  # the axes of an operand as a stack of matrices
 Axes = tuple[tuple[int, ...], ...]
 
 SMALL = 256  # moving this many elements of each of 64 rows takes about as long as one torch call
+LONGEST_JOINED = 128  # a joined sum of 364 had 2.4 times e3nn's error
 SHORT_SUM = 3  # so few products are added one by one, which spares writing them all
 FEW_VECTORS = 5  # each takes a call
 LONG_LOOP = 12  # along fewer elements, a product is faster if it runs along its longest axis, even with gaps
@@ -74,15 +75,18 @@ class Pair:
 
 
 def emit_products(writes: Sequence[Write], builder: Builder) -> None:
-    sums: dict[Hashable, list[tuple[Write, Pair]]] = defaultdict(list)
+    sums: dict[Hashable, list[list[tuple[Write, Pair]]]] = defaultdict(lambda: [[]])
     for write in writes:
         node = write.value.node
         if isinstance(node, Product) and node.has_matrices and _is_direct(write):
             pair = Pair.of(node, write.value.labels)
             pair = min(pair, pair.swapped(), key=lambda pair: pair.axes)
             if pair.left.joins(SUMMED) and pair.right.joins(SUMMED):
-                sums[write.target, write.scale, pair.axes].append((write, pair))
-    joined = [members for members in sums.values() if len(members) > 1]
+                parts = sums[write.target, write.scale, pair.axes]
+                if builder.on_gpu and _is_too_long([*(other for _, other in parts[-1]), pair]):
+                    parts.append([])
+                parts[-1].append((write, pair))
+    joined = [members for parts in sums.values() for members in parts if len(members) > 1]
     taken = {id(write) for members in joined for write, _ in members}
     single = [write for write in writes if id(write) not in taken]
 
@@ -92,6 +96,12 @@ def emit_products(writes: Sequence[Write], builder: Builder) -> None:
         emitter.write_sum(members[0][0], [pair for _, pair in members])
     for write in single:
         emitter.write(write)
+
+
+def _is_too_long(pairs: Sequence[Pair]) -> bool:
+    """cuBLAS adds in sequence, so joining sums adds error, and for a narrow result it spares little traffic."""
+    narrow = any(0 < piece.shape[FREE] <= NARROW for piece in (pairs[0].left, pairs[0].right))
+    return narrow and sum(pair.left.shape[SUMMED] for pair in pairs) > LONGEST_JOINED
 
 
 def _is_direct(write: Write) -> bool:

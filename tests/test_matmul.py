@@ -406,6 +406,14 @@ def test_only_long_transposed_blocks_have_parts_and_their_scratch_lasts():
     assert parts == 16 and rows > plan.block and plan.scratch(rows) < plan.lasting
 
 
+def test_a_gpu_joins_narrow_sums_only_while_they_stay_short(device):
+    program = program_of(linear("50x0e+60x0e+70x0e", "2x0e"), SHARED)
+    plans = (arrange(program, target, 4, transposed=False) for target in (CPU, GPU))
+    on_cpu, on_gpu = (max(s.sources[0].shape[-1] for s in plan.steps if s.operation == "matmul") for plan in plans)
+    assert on_cpu == 180 and 70 < on_gpu <= 128
+    assert check(program, device, target=GPU) > 1
+
+
 def test_a_cpu_adds_up_a_few_vectors_without_a_matrix_for_each_row(device):
     program = program_of(full_tensor_product("24x1o+16x2e", SH, ["0e"], layout="ir_mul"))
     on_cpu, on_gpu = (operations(arrange(program, target, 4, transposed=False)) for target in (CPU, GPU))
