@@ -89,11 +89,11 @@ def schedule(program: Program, owner: int | None, device: Device, itemsize: int)
 
 
 def _axes(program: Program, term: Term) -> list[int]:
-    """The lane modes, but in the order of a matrix that each row brings, even where another operand is larger."""
+    """The lane modes in their final order. A batched operand that has them all decides, even beside a larger one."""
     modes, uses = lane_modes(term), zip(term.accesses, program.buffers_of(term), strict=True)
-    own = [access for access, buffer in uses if buffer.rows == BATCHED and all(access.strides[m] for m in modes)]
-    matrix = max(own, key=lambda access: access.size(term.extents), default=None)
-    return sorted(modes, key=lambda mode: -matrix.strides[mode]) if matrix else modes
+    whole = [access for access, buffer in uses if buffer.rows == BATCHED and all(access.strides[m] for m in modes)]
+    leader = max(whole, key=lambda access: access.size(term.extents), default=None)
+    return sorted(modes, key=lambda mode: -leader.strides[mode]) if leader else modes
 
 
 def _join_single_terms(program: Program, paths: Sequence[Piece]) -> list[Piece]:

@@ -23,7 +23,7 @@ STACK, FREE, SUMMED = range(3)  # the axes of an operand as a stack of matrices
 Axes = tuple[tuple[int, ...], ...]
 
 SMALL = 256  # moving this many elements of each of 64 rows takes about as long as one torch call
-LONGEST_JOINED = 128  # a joined sum of 364 had 2.4 times e3nn's error
+LONGEST_JOINED = 128  # of narrow sums on a GPU; one of 364 had 2.4 times e3nn's error, which grows as the root
 SHORT_SUM = 3  # so few products are added one by one, which spares writing them all
 FEW_VECTORS = 5  # each takes a call
 LONG_LOOP = 12  # along fewer elements, a product is faster if it runs along its longest axis, even with gaps

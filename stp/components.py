@@ -18,21 +18,21 @@ from stp.polynomial import SegmentedPolynomial
 def with_components(terms: Iterable[Term], polynomial: SegmentedPolynomial) -> Iterator[Term]:
     """The same sum, with a coefficient mode for each factor that takes a run of one component's channels.
 
-    Terms without a matrix, and inputs that all operations cut alike, are faster as they are.
+    Terms without a matrix are faster as they are, and so are split inputs, which all operations cut alike.
     """
     cuts: list[set[Operand]] = [set() for _ in polynomial.inputs]
     for operation in polynomial.operations:
         for number, operand in zip(operation.inputs, operation.product.operands, strict=False):
             cuts[number].add(operand)
-    inputs = {
+    blocks = {
         number: _Blocks([(ir.dim, mul) for mul, ir in operand.irreps])
         for number, operand in enumerate(polynomial.inputs)
         if operand.irreps and operand.layout == "ir_mul" and len(cuts[number]) > 1
     }
     for term in terms:
-        if inputs and term.has_matrix:
+        if blocks and term.has_matrix:
             for position, factor in enumerate(term.factors, 1):
-                term = inputs[factor.buffer].lifted(term, position) if factor.buffer in inputs else term
+                term = blocks[factor.buffer].lifted(term, position) if factor.buffer in blocks else term
         yield term
 
 
@@ -47,7 +47,7 @@ class _Blocks:
         dim, mul = self.shapes[block]
         component, first = divmod(access.offset - self.starts[block], mul)
         span = 1 + sum(stride * (extent - 1) for stride, extent in zip(access.strides, term.extents, strict=True))
-        if span == mul or first + span > mul:
+        if span == mul or first + span > mul:  # a whole component, or parts of several
             return term
         steps = [mul * (n == position) for n in range(len(term.accesses))]
         output, *factors = (

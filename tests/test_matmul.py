@@ -406,11 +406,12 @@ def test_only_long_transposed_blocks_have_parts_and_their_scratch_lasts():
     assert parts == 16 and rows > plan.block and plan.scratch(rows) < plan.lasting
 
 
-def test_a_gpu_joins_narrow_sums_only_while_they_stay_short(device):
-    program = program_of(linear("50x0e+60x0e+70x0e", "2x0e"), SHARED)
+@pytest.mark.parametrize(("columns", "longest"), [(2, 50 + 60), (20, 50 + 60 + 70)])
+def test_a_gpu_joins_narrow_sums_only_while_they_stay_short(columns, longest, device):
+    program = program_of(linear("50x0e+60x0e+70x0e", f"{columns}x0e"), SHARED)
     plans = (arrange(program, target, 4, transposed=False) for target in (CPU, GPU))
     on_cpu, on_gpu = (max(s.sources[0].shape[-1] for s in plan.steps if s.operation == "matmul") for plan in plans)
-    assert on_cpu == 180 and 70 < on_gpu <= 128
+    assert (on_cpu, on_gpu) == (180, longest)
     assert check(program, device, target=GPU) > 1
 
 

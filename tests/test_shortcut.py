@@ -288,15 +288,13 @@ def test_leaves_behave_as_in_plain_torch(use, form):
     assert_matches(use(ours, *inputs(True)), use(theirs, *inputs(True)), 1e-12)
 
 
-@pytest.mark.parametrize(
-    ("rows", "kind", "outputs"), [(5, torch.clone, 3), (5, torch.nn.Parameter, 1), (9999, torch.clone, 1)]
-)
-def test_only_a_small_call_computes_the_gradient_of_a_plain_leaf_unasked(rows, kind, outputs, monkeypatch):
-    w, x, y = (kind(normal(rows, width, seed=n)).requires_grad_() for n, width in enumerate((9, 9, 3)))
+@pytest.mark.parametrize("kind", [torch.clone, torch.nn.Parameter])
+def test_no_gradient_of_a_leaf_is_computed_unasked(kind, monkeypatch):
+    w, x, y = (kind(normal(5, width, seed=n)).requires_grad_() for n, width in enumerate((9, 9, 3)))
     energy, computed, execute = stp.compile(PRODUCT)(w, x, y).square().sum(), [], Routine.execute
     monkeypatch.setattr(Routine, "execute", lambda self, *rest: computed.append(self) or execute(self, *rest))
     assert_matches(torch.autograd.grad(energy, y), torch.autograd.grad(plain(PRODUCT)(w, x, y).square().sum(), y))
-    assert [len(routine.program.outputs) for routine in computed] == [outputs]
+    assert [len(routine.program.outputs) for routine in computed] == [1]
 
 
 def test_the_op_itself_is_seen_by_a_tracer_and_a_profiler_and_checks_its_arguments():
