@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from stp.codegen.matmul import MatmulPlan
-from stp.codegen.plan import Kernel, Plan, Target, emit
+from stp.codegen.plan import Kernel, Plan, Target
 from stp.codegen.planner import plan
 from stp.codegen.tile_kernel import TileKernel
 from stp.ir import Sizes
@@ -25,6 +25,7 @@ from stp.runtime.devices import limits
 from stp.runtime.executor import Executor
 from stp.runtime.op import op
 from stp.runtime.routine import Routine
+from stp.runtime.runners import Runner
 
 
 def export(
@@ -48,7 +49,7 @@ def expand_run(text: str, inputs: list[Tensor], indices: list[Tensor], counts: l
     if dtype.itemsize < 4:
         return [y.to(dtype) for y in expand_run(text, [x.float() for x in inputs], indices, counts)]
     found = _plan(routine, routine.target(limits(device, routine.backend), dtype, indices, counts[0], any_batch=True))
-    return Executor(found, device, dtype, runner=_runner)(inputs, indices, Sizes.of(counts))
+    return Executor(found, device, dtype, _traced_kind).bind(Sizes.of(counts))(inputs, indices)
 
 
 @functools.lru_cache(maxsize=64)  # AOTInductor traces a graph more than once
@@ -56,17 +57,15 @@ def _plan(routine: Routine, target: Target) -> Plan:
     return replace(plan(routine.program, target), piece=None)
 
 
-def _runner(kernel: Kernel, plan: Plan, device: torch.device, dtype: torch.dtype) -> Callable[..., list[Tensor]]:
+def _traced_kind(kernel: Kernel) -> type[Runner]:
     if isinstance(kernel, MatmulPlan):
-        from stp.runtime.deploy_aten import AtenRunner
+        from stp.runtime.deploy_aten import TracedLibraryRunner
 
-        return AtenRunner(kernel.program, device, torch.float64 if plan.double else torch.float32, dtype)
+        return TracedLibraryRunner
 
     from stp.runtime.deploy_runners import TracedRunner, TracedTileRunner
 
-    if isinstance(kernel, TileKernel):
-        return TracedTileRunner(kernel, plan.target, device, dtype)
-    return TracedRunner(kernel, emit(kernel), plan.target, device, dtype)
+    return TracedTileRunner if isinstance(kernel, TileKernel) else TracedRunner
 
 
 def expand_index(index: Tensor, rows: int, group: bool, name: str) -> Tensor:

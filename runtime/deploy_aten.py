@@ -20,10 +20,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stp.codegen.matmul import MatmulPlan
 from stp.codegen.planner import has_matrices
 from stp.codegen.splitting import in_one_list, radial_splits, staged
 from stp.ir import Access, Buffer, Indexed, Program, Shared, Sizes, Term
 from stp.passes import flatten
+from stp.runtime.runners import LibraryRunner
 
 ROW, MODES = "Z", string.ascii_letters  # subscripts
 TYPICAL_ROWS = 1024  # for choosing an order of products
@@ -43,22 +45,23 @@ class Part(NamedTuple):
 
 
 class AtenRunner:
-    def __init__(self, program: Program, device: torch.device, arithmetic: torch.dtype, dtype: torch.dtype) -> None:
-        self.program, self.arithmetic, self.dtype = program, arithmetic, dtype
-        self.like = torch.empty(0, dtype=arithmetic, device=device)
+    def __init__(self, program: Program, device: torch.device, dtype: torch.dtype) -> None:
+        self.program, self.like = program, torch.empty(0, dtype=dtype, device=device)
 
-    def __call__(
-        self, inputs: Sequence[Tensor], started: Sequence[Tensor | None], indices: Sequence[Tensor], sizes: Sizes
-    ) -> list[Tensor]:
+    def __call__(self, inputs: Sequence[Tensor], indices: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
         buffers, terms = in_one_list(self.program)
         stages = staged(terms, radial_splits(terms, buffers), buffers)
-        tracer = _Tracer(buffers, [index[: sizes.batch].long() for index in indices], sizes, self.like)
+        tracer = _Tracer(buffers, [index.long() for index in indices], sizes, self.like)
         for number, x in enumerate(inputs):
-            tracer.read(number, (x if x.dim() == 2 else x[None]).to(self.arithmetic))
+            tracer.read(number, x if x.dim() == 2 else x[None])
         for terms in stages:
             tracer.add(terms)
-        results = [tracer.total(len(inputs) + number).to(self.dtype) for number in range(len(started))]
-        return [new if old is None else old + new.view_as(old) for new, old in zip(results, started, strict=True)]
+        return [tracer.total(len(inputs) + number) for number in range(len(self.program.outputs))]
+
+
+class TracedLibraryRunner(LibraryRunner):
+    def _runner(self, plan: MatmulPlan, device: torch.device) -> AtenRunner:
+        return AtenRunner(plan.program, device, self.arithmetic)
 
 
 class _Tracer:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from stp.ir import Shared, Sizes
 from stp.runtime.deploy import expand_grouped
 from stp.runtime.deploy_kernels import TracedLauncher
-from stp.runtime.runners import KernelRunner, TileRunner
+from stp.runtime.runners import Action, KernelRunner, Slot, TileRunner
 
 # The lengths of runs are fixed for a graph of this size, which keeps a GPU busy.
 TYPICAL_EDGES, TYPICAL_ATOMS = 2**16, 2**11
@@ -27,14 +27,9 @@ class TracedRunner(KernelRunner):
         lines = [line for index in others for line in ("if batch == 0:", f"    index{index} = index{owner}")]
         self.launch = TracedLauncher(self.launch, ["out", "spill"], lines)
         self.spilled = {number: TracedLauncher(launcher, ["out"]) for number, launcher in self.spilled.items()}
-        self.geometry = self._geometry  # type: ignore[assignment]
 
-    def __call__(
-        self, inputs: Sequence[Tensor], started: Sequence[Tensor | None], indices: Sequence[Tensor], sizes: Sizes
-    ) -> list[Tensor]:
-        if (owner := self.kernel.owner) is not None and indices[owner].shape[0] == sizes.batch:
-            indices = [*indices[:owner], expand_grouped(indices[owner], sizes.indexed[owner]), *indices[owner + 1 :]]
-        return super().__call__(inputs, started, indices, sizes)
+    def _grouped(self, index: Tensor, batch: int, rows: int) -> Tensor:
+        return expand_grouped(index, rows)
 
     def _geometry(self, sizes: Sizes) -> tuple[int, tuple[int, int, int], list[int]]:
         kernel, owner = self.kernel, self.kernel.owner
@@ -48,13 +43,12 @@ class TracedRunner(KernelRunner):
         rows = [runs + 1 if isinstance(b.rows, Shared) else sizes.rows(b) for b in kernel.program.outputs]
         return runs * kernel.jobs, (sizes.batch, length, spills), rows
 
-    def _output(self, number: int, rows: int) -> Tensor:
-        output = super()._output(number, rows)
-        return output.zero_() if number in self.shared else output
+    def _output(self, slot: Slot, number: int, rows: int, zeroed: bool = False) -> Action:
+        return super()._output(slot, number, rows, number in self.shared)
 
-    def _spill(self, number: int, runs: int) -> Tensor:
+    def _spill(self, slot: Slot, number: int, runs: int) -> Action:
         """One row more than needed: torch would take a single row in the example for a single row always."""
-        return super()._spill(number, runs + 1)
+        return super()._spill(slot, number, runs + 1)
 
     def _allocator(self, rows: int, size: int, dtype: torch.dtype) -> Callable[[], Tensor]:
         return functools.partial(torch.empty, rows, size, dtype=dtype, device=self.device)

@@ -1,12 +1,13 @@
-"""Run one step of a plan: allocate its outputs and launch it.
+"""Turn one step of a plan into actions: allocate its outputs and launch it.
 
-A runner takes the step's inputs, the values that its outputs hold so far (or None), the prepared indices and the sizes.
+A call's tensors lie in slots: a plan's buffers under their numbers, and index `k` under `~k`. All that depends only on
+the numbers of rows is worked out when the actions are made, as a small call spends longer on the host than in kernels.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from torch import Tensor
 from stp.codegen.emit_runs import SPILL_REGISTERS, emit_spills, spill_programs
 from stp.codegen.emit_tiles import emit_tiles
 from stp.codegen.matmul import MatmulPlan
-from stp.codegen.plan import Kernel, Plan, Target, emit
+from stp.codegen.plan import Kernel, Plan, Step, emit
 from stp.codegen.runs import RunKernel
 from stp.codegen.tile_kernel import TileKernel
 from stp.ir import Shared, Sizes
@@ -24,52 +25,82 @@ from stp.runtime.kernels import Launcher
 from stp.runtime.matmul import MatmulRunner
 from stp.runtime.tracing import allocator, lasting_tensor
 
+Slot = int | str  # a name is for a tensor that only one step needs
+Slots = dict[Slot, Tensor]
+Action = Callable[[Slots], None]
+
+
+def making(slot: Slot, make: Callable[[], Tensor], zeroed: bool = False) -> Action:
+    def action(slots: Slots) -> None:
+        slots[slot] = make().zero_() if zeroed else make()
+
+    return action
+
+
+def _launching(launch: Launcher, programs: int, arguments: Sequence[Slot], counts: Sequence[int]) -> Action:
+    return lambda slots: launch(programs, [slots[slot] for slot in arguments], counts)
+
+
+def _summing(parts: Slot, slot: Slot, started: bool) -> Action:
+    """A shared output, from its partial sums. Unlike a view, it may be changed in place by the caller."""
+
+    def action(slots: Slots) -> None:
+        found = slots.pop(parts)
+        total = found.sum(0) if found.shape[0] > 1 else found.squeeze_(0)
+        slots[slot] = slots[slot].add_(total.view_as(slots[slot])) if started else total
+
+    return action
+
+
+def _freeing(names: Sequence[Slot]) -> Action:
+    def action(slots: Slots) -> None:
+        for name in names:
+            del slots[name]
+
+    return action
+
 
 class KernelRunner:
-    def __init__(self, kernel: RunKernel, source: str, target: Target, device: torch.device, dtype: torch.dtype):
-        self.kernel, self.target, self.device, self.dtype = kernel, target, device, dtype
-        self.launch = Launcher(source, num_warps=kernel.warps, num_stages=kernel.stages, **_limit(kernel.registers))
+    extras: Sequence[Slot] = ()  # the kernel's arguments after its outputs
+
+    def __init__(self, step: Step, plan: Plan, device: torch.device, dtype: torch.dtype, source: str = "") -> None:
+        kernel = step.kernel
+        assert isinstance(kernel, RunKernel)
+        self.step, self.kernel, self.target, self.device, self.dtype = step, kernel, plan.target, device, dtype
+        options = {"num_warps": kernel.warps, "num_stages": kernel.stages, **_limit(kernel.registers)}
+        self.launch = Launcher(source or emit(kernel), **options)
         outputs = kernel.program.outputs
         self.shared = [number for number, buffer in enumerate(outputs) if isinstance(buffer.rows, Shared)]
-        options = _limit(SPILL_REGISTERS if target.device.ptx else None)
+        options = _limit(SPILL_REGISTERS if plan.target.device.ptx else None)
         self.spilled = {number: Launcher(emit_spills(outputs[number].size), **options) for number in kernel.spilled}
-        self.geometry = functools.lru_cache(maxsize=16)(self._geometry)
+        self.outputs = [f"parts{n}" if n in self.shared else slot for n, slot in enumerate(step.outputs)]
+        # Of a piece's indices, only the first is grouped.
+        self.groups = kernel.owner is not None and (kernel.owner not in plan.target.grouped or plan.piece is not None)
+        self.indices = ["owner" if self.groups and index == kernel.owner else ~index for index in kernel.indices]
 
-    def __call__(
-        self, inputs: Sequence[Tensor], started: Sequence[Tensor | None], indices: Sequence[Tensor], sizes: Sizes
-    ) -> list[Tensor]:
-        kernel, owner = self.kernel, self.kernel.owner
-        programs, counts, rows = self.geometry(sizes)
-        outputs = [
-            self._output(number, rows[number]) if output is None or number in self.shared else output
-            for number, output in enumerate(started)
-        ]
-        if owner is not None:
-            owning = grouped(indices[owner], sizes.batch, sizes.indexed[owner])
-            indices = [*indices[:owner], owning, *indices[owner + 1 :]]
-        spills, used = counts[2], [indices[index] for index in kernel.indices]
-        spilled = {number: self._spill(number, spills) if spills else outputs[number] for number in self.spilled}
-        self.launch(programs, [*inputs, *outputs, *self._extras(inputs, used, sizes), *spilled.values(), *used], counts)
-        for number, spill in spilled.items() if spills else ():
-            self.spilled[number](spill_programs(spill.shape[1], spills), (outputs[number], spill, owning), counts)
+    def actions(self, started: Container[Slot], sizes: Sizes) -> Iterator[Action]:
+        """`started` are the slots that hold a value by then, to which the step adds."""
+        (programs, counts, rows), owner = self._geometry(sizes), self.kernel.owner
+        for number, slot in enumerate(self.outputs):
+            if slot not in started:
+                yield self._output(slot, number, rows[number])
+        if self.groups and owner is not None:
+            yield lambda slots: slots.update({"owner": self._grouped(slots[~owner], sizes.batch, sizes.indexed[owner])})
+        spills = {number: f"spill{number}" for number in self.spilled} if counts[2] else {}
+        for number, slot in spills.items():
+            yield self._spill(slot, number, counts[2])
+        yield from self._preparations(sizes)
+        spilled = [spills.get(number, self.outputs[number]) for number in self.spilled]
+        arguments = [*self.step.inputs, *self.outputs, *self.extras, *spilled, *self.indices]
+        yield _launching(self.launch, programs, arguments, counts)
+        for number, slot in spills.items():
+            owning, size = self.indices[self.kernel.indices.index(owner)], self.kernel.program.outputs[number].size
+            arguments = [self.outputs[number], slot, owning]
+            yield _launching(self.spilled[number], spill_programs(size, counts[2]), arguments, counts)
+        if spills or self.extras:
+            yield _freeing([*spills.values(), *self.extras])
         for number in self.shared:
-            total, earlier = _summed(outputs[number]), started[number]
-            outputs[number] = total if earlier is None else earlier.add_(total.view_as(earlier))
-        return outputs
-
-    def bound(self, read: Sequence[int], sizes: Sizes) -> Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]:
-        """The same for a kernel that is alone in its plan and does not spill, with all else worked out."""
-        (programs, counts, rows), launch, used = self.geometry(sizes), self.launch, self.kernel.indices
-        makers, shared = [self._maker(number, count) for number, count in enumerate(rows)], self.shared
-
-        def call(inputs: Sequence[Tensor], indices: Sequence[Tensor]) -> list[Tensor]:
-            outputs = [make() for make in makers]
-            launch(programs, [*[inputs[n].contiguous() for n in read], *outputs, *[indices[k] for k in used]], counts)
-            for number in shared:
-                outputs[number] = _summed(outputs[number])
-            return outputs
-
-        return call
+            yield _summing(self.outputs[number], self.step.outputs[number], self.step.outputs[number] in started)
 
     def requests(self) -> Iterator[tuple[Launcher, Request]]:
         """Every kernel that a call may launch."""
@@ -83,6 +114,10 @@ class KernelRunner:
     def _extra_dtypes(self) -> Sequence[torch.dtype]:
         return ()
 
+    def _preparations(self, sizes: Sizes) -> Sequence[Action]:
+        """Those that fill the slots of `extras`."""
+        return ()
+
     def _geometry(self, sizes: Sizes) -> tuple[int, tuple[int, int, int], list[int]]:
         """The number of programs, the kernel's three counts, and the rows of each output as the kernel sees it."""
         kernel, length = self.kernel, self.kernel.run_length(sizes, self.target.device)
@@ -93,18 +128,15 @@ class KernelRunner:
         rows = [runs if isinstance(buffer.rows, Shared) else sizes.rows(buffer) for buffer in kernel.program.outputs]
         return runs * kernel.jobs, (sizes.batch, length, spills), rows
 
-    def _extras(self, inputs: Sequence[Tensor], indices: Sequence[Tensor], sizes: Sizes) -> Sequence[Tensor]:
-        return ()
+    def _grouped(self, index: Tensor, batch: int, rows: int) -> Tensor:
+        return grouped(index, batch, rows)
 
-    def _output(self, number: int, rows: int) -> Tensor:
-        return self._maker(number, rows)()
-
-    def _spill(self, number: int, runs: int) -> Tensor:
-        return self._output(number, runs)
-
-    def _maker(self, number: int, rows: int) -> Callable[[], Tensor]:
+    def _output(self, slot: Slot, number: int, rows: int, zeroed: bool = False) -> Action:
         make = self._allocator(rows, self.kernel.program.outputs[number].size, self.dtype)
-        return (lambda: make().zero_()) if number in self.kernel.zeroed else make
+        return making(slot, make, zeroed or number in self.kernel.zeroed)
+
+    def _spill(self, slot: Slot, number: int, runs: int) -> Action:
+        return self._output(slot, number, runs)
 
     def _allocator(self, rows: int, size: int, dtype: torch.dtype) -> Callable[[], Tensor]:
         return allocator(rows, size, dtype, self.device)
@@ -114,20 +146,21 @@ def _limit(registers: int | None) -> dict[str, int]:
     return {"maxnreg": registers} if registers else {}
 
 
-def _summed(parts: Tensor) -> Tensor:
-    """A shared output, from its partial sums. Unlike a view, it may be changed in place by the caller."""
-    return parts.sum(0) if parts.shape[0] > 1 else parts.squeeze_(0)
-
-
 class TileRunner(KernelRunner):
-    def __init__(self, kernel: TileKernel, target: Target, device: torch.device, dtype: torch.dtype) -> None:
+    extras = "packed", "scales", "offsets", "coefficients"
+
+    def __init__(self, step: Step, plan: Plan, device: torch.device, dtype: torch.dtype) -> None:
+        kernel = step.kernel
+        assert isinstance(kernel, TileKernel)
         self.source = emit_tiles(kernel)
-        super().__init__(kernel, self.source.kernel, target, device, dtype)
+        super().__init__(step, plan, device, dtype, self.source.kernel)
         self.pack = Launcher(self.source.packer)
         self.packed_dtype = getattr(torch, kernel.precision.dtype)
         tables, arithmetic = self.source.tables.values, torch.float64 if kernel.double else torch.float32
-        self.offsets = lasting_tensor([*tables["offsets"], 0], torch.int32, device)
-        self.coefficients = lasting_tensor([*tables["coefficients"], 0], arithmetic, device)
+        self.tables: Slots = {
+            "offsets": lasting_tensor([*tables["offsets"], 0], torch.int32, device),
+            "coefficients": lasting_tensor([*tables["coefficients"], 0], arithmetic, device),
+        }
 
     def requests(self) -> Iterator[tuple[Launcher, Request]]:
         yield from super().requests()
@@ -135,45 +168,48 @@ class TileRunner(KernelRunner):
         yield self.pack, self.pack.request([*inputs, *self._extra_dtypes(), *indices], 1)
 
     def _extra_dtypes(self) -> Sequence[torch.dtype]:
-        return self.packed_dtype, torch.float32, self.offsets.dtype, self.coefficients.dtype
+        return self.packed_dtype, torch.float32, *(table.dtype for table in self.tables.values())
 
-    def _extras(self, inputs: Sequence[Tensor], indices: Sequence[Tensor], sizes: Sizes) -> Sequence[Tensor]:
+    def _preparations(self, sizes: Sizes) -> Sequence[Action]:
         source, rows = self.source, sizes.rows(self.source.packed)
-        packed = self._allocator(rows, source.packed.size, self.packed_dtype)()
-        scales = self._allocator(rows, source.scales.size, torch.float32)()
-        extras = packed, scales, self.offsets, self.coefficients
-        self.pack(-(-rows // source.packer_rows) * source.packer_jobs, [*inputs, *extras, *indices], (rows,))
-        return extras
+        programs = -(-rows // source.packer_rows) * source.packer_jobs
+        return (
+            making("packed", self._allocator(rows, source.packed.size, self.packed_dtype)),
+            making("scales", self._allocator(rows, source.scales.size, torch.float32)),
+            operator.methodcaller("update", self.tables),
+            _launching(self.pack, programs, [*self.step.inputs, *self.extras, *self.indices], (rows,)),
+        )
 
 
 class LibraryRunner:
-    def __init__(self, plan: MatmulPlan, device: torch.device, arithmetic: torch.dtype, dtype: torch.dtype) -> None:
-        self.run, self.arithmetic, self.dtype = MatmulRunner(plan, device, arithmetic), arithmetic, dtype
+    def __init__(self, step: Step, plan: Plan, device: torch.device, dtype: torch.dtype) -> None:
+        assert isinstance(step.kernel, MatmulPlan)
+        self.step, self.arithmetic, self.dtype = step, torch.float64 if plan.double else torch.float32, dtype
+        self.run, self.grouped = self._runner(step.kernel, device), plan.target.grouped
 
-    def __call__(
-        self, inputs: Sequence[Tensor], started: Sequence[Tensor | None], indices: Sequence[Tensor], sizes: Sizes
-    ) -> list[Tensor]:
-        matrices = [(x if x.dim() == 2 else x[None]).to(self.arithmetic) for x in inputs]
-        results = self.run(matrices, [index[: sizes.batch] for index in indices], sizes)
-        return [
-            new.to(self.dtype) if earlier is None else earlier.add_(new.view_as(earlier))
-            for new, earlier in zip(results, started, strict=True)
-        ]
+    def actions(self, started: Container[Slot], sizes: Sizes) -> Iterator[Action]:
+        step, run, converts = self.step, self.run, self.arithmetic != self.dtype
+        adds = [slot in started for slot in step.outputs]
 
-    def bound(self, read: Sequence[int], sizes: Sizes) -> Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]:
-        """The same for a step that is alone in its plan, and whose tensors need no converting."""
-        run, shared = self.run, [isinstance(buffer.rows, Shared) for buffer in self.run.plan.program.outputs]
+        def action(slots: Slots) -> None:
+            inputs = [slots[n].to(self.arithmetic) if converts else slots[n] for n in step.inputs]
+            indices = [slots[~k][: sizes.batch] if self.grouped else slots[~k] for k in range(len(sizes.indexed))]
+            for slot, added, new in zip(step.outputs, adds, run(inputs, indices, sizes), strict=True):
+                if added:
+                    slots[slot].add_(new.view_as(slots[slot]))
+                else:
+                    slots[slot] = new.to(self.dtype) if converts else new
 
-        def call(inputs: Sequence[Tensor], indices: Sequence[Tensor]) -> list[Tensor]:
-            outputs = run([inputs[n].contiguous() for n in read], indices, sizes)
-            return [y.squeeze_(0) if is_shared else y for y, is_shared in zip(outputs, shared, strict=True)]
+        yield action
 
-        return call
+    def _runner(self, plan: MatmulPlan, device: torch.device) -> Callable[..., list[Tensor]]:
+        return MatmulRunner(plan, device, self.arithmetic)
 
 
-def runner(kernel: Kernel, plan: Plan, device: torch.device, dtype: torch.dtype) -> KernelRunner | LibraryRunner:
+Runner = KernelRunner | LibraryRunner
+
+
+def runner_kind(kernel: Kernel) -> type[Runner]:
     if isinstance(kernel, MatmulPlan):
-        return LibraryRunner(kernel, device, torch.float64 if plan.double else torch.float32, dtype)
-    if isinstance(kernel, TileKernel):
-        return TileRunner(kernel, plan.target, device, dtype)
-    return KernelRunner(kernel, emit(kernel), plan.target, device, dtype)
+        return LibraryRunner
+    return TileRunner if isinstance(kernel, TileKernel) else KernelRunner

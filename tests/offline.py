@@ -54,7 +54,7 @@ def compile_plan(program, name, dtype, few_rows=False):
     found = plan(program, Target(DEVICES[name], dtype.itemsize, grouped=frozenset({0}), few_rows=few_rows))
     executor = Executor(found, torch.device("cpu"), dtype)
     foreseen = dict(pair for r in executor.runners if isinstance(r, KernelRunner) for pair in r.requests())
-    executor(inputs, [torch.zeros(100, dtype=torch.int32)] * 2, sizes)
+    executor.bound(sizes)(inputs, [torch.zeros(100, dtype=torch.int32)] * 2)
     return max(taken, default=-1)
 
 

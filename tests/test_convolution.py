@@ -61,9 +61,9 @@ def pieces(request, monkeypatch):
     """Lists the number of pieces of each run that has several."""
     counts, run = [], executor.Executor._run_in_pieces
 
-    def record(self, buffers, indices, sizes, piece):
+    def record(self, slots, sizes, piece):
         counts.append(-(-sizes.batch // piece))
-        run(self, buffers, indices, sizes, piece)
+        run(self, slots, sizes, piece)
 
     monkeypatch.setattr(executor.Executor, "_run_in_pieces", record)
     if request.param == "whole":

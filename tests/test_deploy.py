@@ -47,8 +47,8 @@ def run(*command, **options):
 
 
 def by_aten(program, inputs, sizes, indices):
-    runner = AtenRunner(program, torch.device("cpu"), torch.float64, torch.float64)
-    return runner(inputs, [None] * len(program.outputs), [*map(torch.tensor, indices)], sizes)
+    runner = AtenRunner(program, torch.device("cpu"), torch.float64)
+    return runner(inputs, [*map(torch.tensor, indices)], sizes)
 
 
 def check_by_aten(program, seed):
