@@ -23,6 +23,8 @@ from stp.passes import drop_zeros, flatten, merge_terms
 
 MOST_AXES = 3
 JOINED_COLUMNS = 8
+# Of a path, so that its three gradients fit one group, and its float64 elements a thread's registers.
+LONGEST_UNROLLED, MOST_UNROLLED_ELEMENTS = MOST_INSTRUCTIONS // 3, 120
 TILE_BYTES = 128  # of a matrix that each row brings, for one thread
 
 
@@ -38,11 +40,26 @@ OCCUPANCIES = (Occupancy(128 / 255, 168 / 255, 1.0), Occupancy(180 / 255, 1, 1.1
 
 
 def lane_modes(term: Term) -> list[int]:
-    """The channel modes that become axes, outermost first. Short odd ones would be mostly padding, and are unrolled."""
+    """The channel modes that become axes, outermost first. Short odd ones are unrolled, if that is not too long."""
     widest = sorted(range(term.rank, len(term.extents)), key=lambda mode: -term.extents[mode])[:MOST_AXES]
-    modes = widest[:1] + [mode for mode in widest[1:] if term.extents[mode] not in (3, 5, 7)]
+    modes = list(widest)
+    for mode in reversed(widest[1:]):
+        if term.extents[mode] in (3, 5, 7) and _is_short(term, fewer := [m for m in modes if m != mode]):
+            modes = fewer
     largest = sorted(term.accesses, key=lambda access: -access.size(term.extents))
     return sorted(modes, key=lambda mode: [-access.strides[mode] for access in largest])
+
+
+def _is_short(term: Term, modes: Sequence[int]) -> bool:
+    """Whether the term is short enough with only these modes across threads."""
+    length = term.products // math.prod(term.extents[mode] for mode in modes)
+    return length <= LONGEST_UNROLLED and elements(term, modes) <= MOST_UNROLLED_ELEMENTS
+
+
+def elements(term: Term, modes: Sequence[int]) -> int:
+    """Of its operands that a thread handles, with these modes across threads."""
+    unrolled = [1 if mode in modes else extent for mode, extent in enumerate(term.extents)]
+    return sum(access.size(unrolled) for access in set(term.accesses))
 
 
 def scalar_terms(term: Term) -> int:

@@ -16,6 +16,7 @@ from stp.ir import BATCHED, Buffer, Term
 # From 15 fully connected products on an H100: one number's way through scratch space costs as much as so many scalar
 # terms in a tile kernel, where those that cannot be loaded as vectors cost so many times more.
 SCRATCH_COST, UNALIGNED_COST = 12, 3
+PAIRED_COST = 8  # of a term that multiplies two tiles, as in `uuw`: such a kernel spilled, and took ten times as long
 # From 11 products with weights for each row: a lane kernel keeps up with so many scalar products for each weight. If
 # every operand has channels, it also repeats the coupling for each block of them, and sums across threads.
 HEAVY_COUPLING, ALL_CHANNELS_COST = 32, 4
@@ -100,4 +101,4 @@ def _fused_cost(found: Contraction, buffers: Sequence[Buffer]) -> int:
     inner, outer, *loops = found.extents
     vectors = all(aligned(factor, inner, buffers[factor.buffer]) for factor in found.tiles)
     coupled = found.length * max(SMALLEST_BLOCK, inner) * math.prod(loops) * -(-outer // WIDEST_BLOCK)
-    return coupled * (1 if vectors else UNALIGNED_COST)
+    return coupled * (1 if vectors else UNALIGNED_COST) * (1 if len(found.tiles) == 1 else PAIRED_COST)

@@ -10,17 +10,13 @@ from stp.codegen.emit_rows import emit_rows
 from stp.codegen.emit_tiles import emit_tiles
 from stp.codegen.lane_kernel import LaneKernel
 from stp.codegen.matmul import MatmulPlan
+from stp.codegen.pad_kernel import PadKernel, emit_padding
 from stp.codegen.row_kernel import RowKernel
 from stp.codegen.tile_kernel import TileKernel
 from stp.ir import BATCHED, Buffer, Program, Rows, Sizes
 
-Kernel = LaneKernel | TileKernel | RowKernel | MatmulPlan
-KINDS = {LaneKernel: "lane", TileKernel: "tile", RowKernel: "row", MatmulPlan: "matmul"}
-
-
-def emit(kernel: LaneKernel | RowKernel) -> str:
-    """The source of a kernel that needs no other before it."""
-    return emit_lanes(kernel) if isinstance(kernel, LaneKernel) else emit_rows(kernel)
+Kernel = LaneKernel | TileKernel | RowKernel | PadKernel | MatmulPlan
+KINDS = {LaneKernel: "lane", TileKernel: "tile", RowKernel: "row", PadKernel: "pad", MatmulPlan: "matmul"}
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,11 @@ class Step:
         if isinstance(self.kernel, TileKernel):
             emitted = emit_tiles(self.kernel)
             return f"{emitted.packer}\n\n{emitted.kernel}"
-        return self.kernel.source() if isinstance(self.kernel, MatmulPlan) else emit(self.kernel)
+        if isinstance(self.kernel, MatmulPlan):
+            return self.kernel.source()
+        if isinstance(self.kernel, PadKernel):
+            return emit_padding(self.kernel)
+        return emit_lanes(self.kernel) if isinstance(self.kernel, LaneKernel) else emit_rows(self.kernel)
 
 
 @dataclass(frozen=True)

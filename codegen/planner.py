@@ -6,12 +6,15 @@ import math
 from collections.abc import Sequence
 
 from stp.codegen import tile_kernel
-from stp.codegen.lane_groups import lane_modes, scalar_terms
+from stp.codegen.lane_groups import elements, lane_modes, scalar_terms
+from stp.codegen.matmul import MatmulPlan
 from stp.codegen.matrices import LIBRARY_REUSE, MOST_SCALAR_TERMS, add_row_products, add_tiles
 from stp.codegen.mixing import choose_splits
+from stp.codegen.padding import Padding
 from stp.codegen.plan import Plan, Target
 from stp.codegen.splitting import in_one_list, staged
 from stp.codegen.steps import Steps
+from stp.codegen.triangles import find_triangles
 from stp.ir import BATCHED, Indexed, Program, Shared, Term
 
 BACKENDS = ("auto", "triton", "lane", "tile", "matmul")
@@ -19,6 +22,7 @@ BACKENDS = ("auto", "triton", "lane", "tile", "matmul")
 MOST_SINGLE_DEGREE = 5
 MOST_FORCED_TERMS = 200_000
 MOST_SHAPES = 64  # each is a function of a lane kernel, which takes 0.1 to 0.3 s to compile
+MOST_UNFIT = 16  # terms; with more left to the library, triangles are padded so that kernels can take them
 FEW_PRODUCTS = 10**8  # a lane kernel on an H100 does these in the 15 us that a launch costs the host
 # Up to so many launches' work, atomic adds were faster than spills in the convolutions of MACE and SevenNet.
 INDEXED_LAUNCHES = 8
@@ -27,6 +31,14 @@ PIECE_BYTES = 3 * 2**30  # of scratch space for one piece of the batch
 
 def plan(program: Program, target: Target) -> Plan:
     """Plan a normalised program."""
+    found = _plan(program, target, padded=False)
+    unfit = sum(len(step.kernel.program.terms) for step in found.steps if isinstance(step.kernel, MatmulPlan))
+    if target.backend == "auto" and target.device.runs_triton and unfit > MOST_UNFIT:
+        return _plan(program, target, padded=True) if find_triangles(program.terms)[0] else found
+    return found
+
+
+def _plan(program: Program, target: Target, padded: bool) -> Plan:
     itemsize = 8 if program.degree > MOST_SINGLE_DEGREE else target.itemsize
     operands, terms = in_one_list(program)
     steps = Steps(operands, target, itemsize)
@@ -36,10 +48,13 @@ def plan(program: Program, target: Target) -> Plan:
             "TRITON_INTERPRET=1 set before Triton is imported"
         )
     if target.backend != "matmul" and target.device.runs_triton:
-        chosen = choose_splits(steps, terms)
-        steps.in_pieces = bool(chosen)
-        for stage in staged(terms, chosen, steps.buffers):
+        padding = Padding(steps, terms, padded)
+        chosen = choose_splits(steps, padding.terms)
+        steps.in_pieces = bool(chosen) or any(steps.buffers[n].rows == BATCHED for n in padding.scratch)
+        padding.pad()
+        for stage in staged(padding.terms, chosen, steps.buffers):
             _lanes_or_matmul(steps, add_row_products(steps, add_tiles(steps, stage)))
+        padding.unpad()
     elif terms:
         steps.matmul(terms, "it was asked for" if target.backend == "matmul" else "this device does not run Triton")
     scratch = sum(buffer.size for buffer in steps.buffers[len(operands) :] if buffer.rows == BATCHED)
@@ -93,9 +108,8 @@ def _lanes_or_matmul(steps: Steps, terms: Sequence[Term]) -> None:
 
 def _unfit_for_lanes(steps: Steps, term: Term) -> str:
     modes, device = lane_modes(term), steps.target.device
-    unrolled = [1 if mode in modes else extent for mode, extent in enumerate(term.extents)]
     across = [extent if mode in modes else 1 for mode, extent in enumerate(term.extents)]
-    registers = sum(access.size(unrolled) for access in set(term.accesses)) * steps.itemsize // 4
+    registers = elements(term, modes) * steps.itemsize // 4
     if registers > device.registers:
         return f"one path needs {registers} registers a thread; the device has {device.registers}"
     moved = max((a.size(across) for a in term.accesses if not isinstance(steps.rows(a), Shared)), default=1)

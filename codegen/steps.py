@@ -6,7 +6,7 @@ In here, every access counts its buffer in one list: the program's inputs, its o
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from stp.codegen.contractions import Contraction
@@ -15,12 +15,14 @@ from stp.codegen.lane_kernel import Group, LaneKernel
 from stp.codegen.lane_stages import HIGH_DEGREE
 from stp.codegen.lane_writes import Writers, separate
 from stp.codegen.matmul import plan_matmul
+from stp.codegen.pad_kernel import plan_padding
 from stp.codegen.plan import Step, Target
 from stp.codegen.relayout import relayout, reverse, strided
 from stp.codegen.row_kernel import RowProduct, plan_rows
 from stp.codegen.runs import owned, scattered
 from stp.codegen.tile_kernel import Precision
 from stp.codegen.tiles import plan_tiles
+from stp.codegen.triangles import Runs
 from stp.ir import BATCHED, Access, Batched, Buffer, Indexed, Program, Rows, Shared, Term
 from stp.passes import normalize
 
@@ -63,6 +65,11 @@ class Steps:
         local = [product._replace(term=term) for product, term in zip(products, program.terms, strict=True)]
         kernel = plan_rows(program, local, self._started(outputs, BATCHED), self.target.device, self.itemsize == 8)
         self.steps.append(Step(kernel, tuple(inputs), tuple(outputs), reason))
+
+    def padding(self, source: int, target: int, places: Mapping[Runs, int], reason: str) -> None:
+        over, read, written = self.buffers[source].rows, self.buffers[source].size, self.buffers[target].size
+        kernel = plan_padding(Buffer(read), Buffer(written), places, bool(self._started([target], over)))
+        self.steps.append(Step(kernel, (source,), (target,), reason, over))
 
     def side_by_side(self, contractions: Sequence[Contraction]) -> list[Contraction]:
         """Transpose once an input that goes through many wide matrices, instead of for each of them."""

@@ -86,8 +86,11 @@ class Executor:
         """Steps over the batch run once a piece. Their batched outputs are put together, and their others add up."""
         steps = dict(enumerate(self.plan.steps))
         repeated = [number for number, step in steps.items() if step.over == BATCHED]
-        before = [n for n, step in steps.items() if n not in repeated and slots.keys() >= {*step.inputs}]
-        self._run(before, slots, sizes)
+        before = []
+        for number, step in steps.items():
+            if number not in repeated and slots.keys() >= {*step.inputs}:
+                self._run([number], slots, sizes)
+                before.append(number)
         batched = {number for number, buffer in enumerate(self.plan.buffers) if buffer.rows == BATCHED}
         read = sorted(batched & {n for number in repeated for n in steps[number].inputs if n in slots})
         indices = {~number: slots[~number] for number in range(len(sizes.indexed))}

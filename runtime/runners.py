@@ -15,7 +15,7 @@ from torch import Tensor
 from stp.codegen.emit_runs import SPILL_REGISTERS, emit_spills, spill_programs
 from stp.codegen.emit_tiles import emit_tiles
 from stp.codegen.matmul import MatmulPlan
-from stp.codegen.plan import Kernel, Plan, Step, emit
+from stp.codegen.plan import Kernel, Plan, Step
 from stp.codegen.runs import RunKernel
 from stp.codegen.tile_kernel import TileKernel
 from stp.ir import Shared, Sizes
@@ -63,12 +63,12 @@ def _freeing(names: Sequence[Slot]) -> Action:
 class KernelRunner:
     extras: Sequence[Slot] = ()  # the kernel's arguments after its outputs
 
-    def __init__(self, step: Step, plan: Plan, device: torch.device, dtype: torch.dtype, source: str = "") -> None:
+    def __init__(self, step: Step, plan: Plan, device: torch.device, dtype: torch.dtype) -> None:
         kernel = step.kernel
         assert isinstance(kernel, RunKernel)
         self.step, self.kernel, self.target, self.device, self.dtype = step, kernel, plan.target, device, dtype
         options = {"num_warps": kernel.warps, "num_stages": kernel.stages, **_limit(kernel.registers)}
-        self.launch = Launcher(source or emit(kernel), **options)
+        self.launch = Launcher(self._source(), **options)
         outputs = kernel.program.outputs
         self.shared = [number for number, buffer in enumerate(outputs) if isinstance(buffer.rows, Shared)]
         options = _limit(SPILL_REGISTERS if plan.target.device.ptx else None)
@@ -110,6 +110,9 @@ class KernelRunner:
         yield self.launch, self.launch.request(dtypes, 3)
         for launcher in self.spilled.values():
             yield launcher, launcher.request([self.dtype, self.dtype, torch.int32], 3)
+
+    def _source(self) -> str:
+        return self.step.source()
 
     def _extra_dtypes(self) -> Sequence[torch.dtype]:
         return ()
@@ -153,7 +156,7 @@ class TileRunner(KernelRunner):
         kernel = step.kernel
         assert isinstance(kernel, TileKernel)
         self.source = emit_tiles(kernel)
-        super().__init__(step, plan, device, dtype, self.source.kernel)
+        super().__init__(step, plan, device, dtype)
         self.pack = Launcher(self.source.packer)
         self.packed_dtype = getattr(torch, kernel.precision.dtype)
         tables, arithmetic = self.source.tables.values, torch.float64 if kernel.double else torch.float32
@@ -166,6 +169,9 @@ class TileRunner(KernelRunner):
         yield from super().requests()
         inputs, indices = [self.dtype] * len(self.kernel.program.inputs), [torch.int32] * len(self.kernel.indices)
         yield self.pack, self.pack.request([*inputs, *self._extra_dtypes(), *indices], 1)
+
+    def _source(self) -> str:
+        return self.source.kernel
 
     def _extra_dtypes(self) -> Sequence[torch.dtype]:
         return self.packed_dtype, torch.float32, *(table.dtype for table in self.tables.values())

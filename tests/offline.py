@@ -65,7 +65,9 @@ def representative_programs():
     contraction = descriptors.symmetric_contraction("64x0e+64x1o", "64x0e+64x1o", 3)
     small = descriptors.channelwise_tensor_product("64x1o", "1o")
     per_row = descriptors.fully_connected_tensor_product("1x1e+9x2e", "6x1o", "40x2o")  # a short and a long sum
+    pairs = descriptors.tensor_product("24x3o", "24x4e", "2x5o", [(0, 0, 0, "u<vw", True)])
     for descriptor, rows, dtype in [
+        (pairs, [SHARED, BATCHED, BATCHED, BATCHED], torch.float32),
         (harmonics, [BATCHED, BATCHED], torch.float32),
         (contraction, [Indexed(0), BATCHED, BATCHED], torch.float32),
         (small, [BATCHED, Indexed(1), BATCHED, Indexed(0)], torch.float32),
