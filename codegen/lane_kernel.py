@@ -16,6 +16,8 @@ from stp.codegen.grouping import Element
 from stp.codegen.runs import Axis, RunKernel
 from stp.ir import Access, Sizes
 
+LONGEST_RUN = 1024  # rows
+LONGEST_SUM = 192  # steps; a longer float32 sum has over twice the error of the library's matrix product
 UNCUT = 6  # a graph's nodes stay whole if they fill one in so many of the places for warps
 # Elements at consecutive offsets, which move between memory and registers as one tile. This makes `mul_ir` free.
 Bundle = tuple[Access, ...]
@@ -103,13 +105,18 @@ class LaneKernel(RunKernel):
             typical = sizes.batch // max(1, sizes.indexed[self.owner])
             # Unlike species, a graph's nodes have about as many rows each. Cutting them pays only on an idle device.
             uncut = len(self.indices) > 1 and typical <= UNCUT * filling
-            length = max(16, min(max(128, 2 * typical), 1024, sizes.batch if uncut else filling))
+            length = max(16, min(max(128, 2 * typical), self.most_rows, sizes.batch if uncut else filling))
         elif any(group.after for group in self.groups):
-            length = max(self.least_rows, 8, min(filling // 2, 1024))
+            length = max(self.least_rows, 8, min(filling // 2, self.most_rows))
         else:
             # The grid has fewer than 2**31 programs.
             length = max(min(self.least_rows, filling), 1 + (sizes.batch * self.jobs >> 30))
         return length + -length % self.step
+
+    @functools.cached_property
+    def most_rows(self) -> int:
+        sums = () if self.double else (LONGEST_SUM * group.rows for group in self.groups if group.after)
+        return min([LONGEST_RUN, *sums])
 
     @functools.cached_property
     def step(self) -> int:

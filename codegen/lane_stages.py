@@ -12,7 +12,7 @@ from stp.codegen.grouping import Element, Piece
 from stp.codegen.lane_features import separate_features
 from stp.codegen.lane_kernel import Bundle, Group, Prefetch, Stage, Write
 from stp.codegen.lane_tiling import Tiling
-from stp.codegen.runs import scattered
+from stp.codegen.runs import indices_of, scattered
 from stp.ir import BATCHED, Access, Batched
 
 IN_FLIGHT = 48  # registers of loads that are issued together; 24 did as well on an H100
@@ -75,8 +75,8 @@ def build_group(tiling: Tiling, planned: Sequence[Piece], scales: Mapping[Elemen
             e.access for e in whole.elements if holds and e.written and scattered(tiling.rows_of(e), tiling.owner)
         ),
         steady=frozenset(t.output for t in whole.terms if all(tiling.held(Element(False, f)) for f in t.factors)),
-        # Rounding errors grow with a sum's length, and at a high degree each row brings many addends.
-        subtotals=tiling.program.degree >= HIGH_DEGREE,
+        # Rounding errors grow with a sum's length. Only a graph's runs are short, with few addends for each row.
+        subtotals=tiling.program.degree >= HIGH_DEGREE or len(indices_of(tiling.program)) < 2,
         terms=len(whole.terms),
         registers=tiling.registers(planned),
         instructions=tiling.instructions(planned),

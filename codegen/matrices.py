@@ -53,7 +53,12 @@ def add_row_products(steps: Steps, terms: Sequence[Term]) -> list[Term]:
     """Add a row kernel for the terms that gain from it, and return the others."""
     if not may_multiply(steps) or not _has_products(steps):
         return list(terms)
-    writable = (term for term in terms if _is_writable(steps, term) and SHARED not in map(steps.rows, term.factors))
+    # It would add to an indexed output row by row. That suits a graph's nodes, but a species has too many rows.
+    graph = len({buffer.rows for buffer in steps.buffers if isinstance(buffer.rows, Indexed)}) > 1
+    unshared = (term for term in terms if SHARED not in map(steps.rows, term.factors))
+    writable = (
+        term for term in unshared if _is_writable(steps, term) and (graph or steps.rows(term.output) == BATCHED)
+    )
     legal = [found for term in writable if (found := as_row_product(term)) and min(found.extents) < LIBRARY_REUSE]
     # Once there is such a kernel, the smaller products cost less there than in one of their own.
     sizes = (sorted(found.extents) for found in legal)

@@ -47,12 +47,16 @@ class RunKernel:
 
     @functools.cached_property
     def indices(self) -> tuple[int, ...]:
-        buffers = (*self.program.inputs, *self.program.outputs)
-        return tuple(sorted({buffer.rows.index for buffer in buffers if isinstance(buffer.rows, Indexed)}))
+        return indices_of(self.program)
 
     def run_length(self, sizes: Sizes, device: Device) -> int:
         """The most rows in a run."""
         raise NotImplementedError
+
+
+def indices_of(program: Program) -> tuple[int, ...]:
+    buffers = (*program.inputs, *program.outputs)
+    return tuple(sorted({buffer.rows.index for buffer in buffers if isinstance(buffer.rows, Indexed)}))
 
 
 def owned(program: Program, owner: int | None) -> tuple[int, ...]:

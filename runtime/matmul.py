@@ -18,7 +18,7 @@ from stp.codegen.device import MIB
 from stp.codegen.matmul import MatmulPlan
 from stp.codegen.matmul_steps import View
 from stp.ir import Buffer, Indexed, Shared, Sizes
-from stp.runtime.matmul_operations import Table, function, function_of_parts
+from stp.runtime.matmul_operations import MOST_SPECIES, ROWS_PER_SUM, Table, function, function_of_parts
 from stp.runtime.tracing import lasting_tensor
 
 # Outputs that sum over rows are set aside after this many blocks or more, so that no running float32 sum gets long.
@@ -66,6 +66,7 @@ class MatmulRunner:
                     self.varying.append((place, view, constant(number)))
                 else:
                     self.fixed[place] = constant(number).as_strided(view.shape, view.strides, view.offset)
+        self.indexed = [n for n, buffer in enumerate(plan.program.outputs) if isinstance(buffer.rows, Indexed)]
         self.on_cpu = device.type == "cpu"
         self.lasting = plan.lasting if self.on_cpu else 0  # elsewhere, a stream may still be using it
         self.idle = _IDLE[dtype, self.lasting]
@@ -110,6 +111,8 @@ class MatmulRunner:
     def _run_others(self, block: _Block, last: _Block, given: list[Tensor], outputs: list[Tensor], rest: range) -> None:
         """The blocks after the first, which begin at these rows."""
         period = max(BLOCKS_PER_SUM, math.isqrt(len(rest)))
+        if self.dtype != torch.float64 and any(len(outputs[n]) <= MOST_SPECIES for n in self.indexed):
+            period = -(-4 * ROWS_PER_SUM // rest.step)  # as short blocks add to a species row by row
         totals = [
             (torch.zeros_like(output), output)
             for output, buffer in zip(outputs, self.plan.program.outputs, strict=True)

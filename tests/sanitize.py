@@ -49,6 +49,8 @@ def main():
     linear = stp.Linear("33x0e+10x1o", "20x0e+17x1o", species=5, layout="ir_mul", backend="triton").to(DEVICE)
     linear(normal(EDGES, 63), torch.randint(4, (EDGES,), device=DEVICE)).square().sum().backward()
     convolve(stp.ChannelwiseTensorProduct("96x0e+10x1o", "0e+1o"))  # the plan for few rows
+    pairs = "19x3o", "19x4e", "3x5o", [(0, 0, 0, "u<vw", True)]  # padded
+    convolve(stp.TensorProduct(*pairs, internal_weights=False, backend="triton"))
     contraction = stp.SymmetricContraction("33x0e+33x1o", "33x0e+33x1o", 3, 5, backend="triton").to(DEVICE)
     contraction(normal(EDGES, 132), torch.randint(4, (EDGES,), device=DEVICE)).square().sum().backward()
     stp.spherical_harmonics(range(7), normal(EDGES, 3), True, backend="triton").square().sum().backward()

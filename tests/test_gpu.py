@@ -241,3 +241,15 @@ def test_an_index_out_of_range_asserts_on_the_device(senders, receivers, dtype):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
     assert done.returncode and done.stdout.splitlines()[0] == "16.0", done.stderr
     assert "device-side assert" in done.stderr and "illegal memory access" not in done.stderr
+
+
+@pytest.mark.parametrize("species", [None, 5])
+def test_a_small_weight_s_gradient_over_many_rows(species, device):
+    linear = stp.Linear("5x0e+3x2o", "25x0e+135x2o", species=species).to(device)
+    x, gradient = (torch.randn(TALL, irreps.dim, device=device) for irreps in (linear.irreps_in, linear.irreps_out))
+    index = torch.randint(species or 1, (TALL,), device=device)
+    (ours,) = torch.autograd.grad(linear(x, species=index if species else None), linear.weight, gradient)
+    for number, found in enumerate(ours.view(species or 1, -1)):
+        rows, gradients = (y[index == number].double() for y in (x, gradient))
+        exact = torch.einsum("zui,zwi->uw", rows[:, 5:].view(-1, 3, 5), gradients[:, 25:].view(-1, 135, 5)) / 3**0.5
+        assert (found[125:] - exact.flatten()).norm() < 4e-7 * exact.norm()

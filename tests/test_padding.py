@@ -96,6 +96,6 @@ def test_shared_pairs_are_padded_once_they_are_long():
 
 
 def test_pairs_in_each_row_are_padded_only_if_no_kernel_would_take_them():
-    forward = program(pairs("u<vw", 40, x="4o", y="4e", output="4o"), BATCHED, BATCHED, BATCHED)
+    forward = program(pairs("u<vw", 20, x="4o", y="4e", output="4o"), BATCHED, BATCHED, BATCHED)
     assert "pad" not in kinds(planned(forward))
     assert "pad" in kinds(found := planned(backward(forward))) and "matmul" not in kinds(found)

@@ -280,3 +280,26 @@ def test_many_partial_sums_are_not_unrolled():
         forward = program(D.channelwise_tensor_product(f"{channels}x1o", "1o"), BATCHED, BATCHED, BATCHED)
         last = planned(backward(forward), deterministic=True).steps[-1]
         assert "partial sums" in last.reason and KINDS[type(last.kernel)] == kind
+
+
+@pytest.mark.parametrize("weights", [SHARED, Indexed(0)], ids=repr)
+def test_a_small_weight_s_gradient_is_summed_in_short_runs(weights):
+    forward = program(D.linear("5x0e+3x2o", "25x0e+135x2o"), weights, BATCHED)
+    (step,) = planned(vjp(forward, [0], [0]), grouped=frozenset({0})).steps
+    assert KINDS[type(step.kernel)] == "lane" and all(group.subtotals for group in step.kernel.groups)
+    assert 64 < step.kernel.run_length(Sizes(10**7, (40,)), DEVICES["h100"]) <= 256
+
+
+def test_short_odd_modes_are_unrolled_only_while_a_path_stays_small():
+    def axes(*irreps):
+        descriptor = D.tensor_product(*irreps, [(0, 0, 0, "uvu", True)])
+        (step,) = planned(program(descriptor, BATCHED, BATCHED, BATCHED), itemsize=8).steps
+        return [len(group.axes) for group in step.kernel.groups]
+
+    assert axes("22x1o", "7x1o", "22x1e") == [1] and axes("22x6o", "7x6o", "22x6e") == [2]
+
+
+def test_a_product_of_two_inputs_channels_is_coupled_before_its_matrix():
+    descriptor = D.tensor_product("28x5e", "28x3e", "9x4e", [(0, 0, 0, "uuw", True)], layout="ir_mul")
+    found = planned(program(descriptor, SHARED, BATCHED, BATCHED))
+    assert [KINDS[type(step.kernel)] for step in found.steps] == ["lane", "tile"]

@@ -155,3 +155,13 @@ def test_few_rows_are_grouped_only_for_a_gradient(rows, learns, grouped):
     module = stp.Linear("64x0e", "64x0e", species=4).requires_grad_(learns)
     x, species = torch.empty(rows, 64), torch.zeros(rows, dtype=torch.long)
     assert ("order" in module.source(x, species, device="h100")) == grouped
+
+
+@pytest.mark.parametrize(("channels", "species", "rows"), [(2, 2, 300_000), (32, 1, 30_000), (64, 89, 30_000)])
+def test_the_gradient_of_one_species_with_many_rows(channels, species, rows, device):
+    linear = stp.Linear(f"{channels}x1o", f"{channels}x1o", species=species, backend="matmul").to(device)
+    x, gradient = torch.randn(2, rows, channels, 3, device=device)
+    index = torch.zeros(rows, dtype=torch.long, device=device)
+    (ours,) = torch.autograd.grad(linear(x.flatten(1), species=index), linear.weight, gradient.flatten(1))
+    exact = torch.einsum("zui,zwi->uw", x.double(), gradient.double()).flatten() / channels**0.5
+    assert (ours[0] - exact).norm() < 1.5e-6 * exact.norm()
