@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from stp.codegen.device import Device
 from stp.codegen.factoring import Sum
 from stp.codegen.grouping import Element
-from stp.codegen.runs import Axis, RunKernel
+from stp.codegen.runs import Axis, RunKernel, is_graph
 from stp.ir import Access, Sizes
 
 LONGEST_RUN = 1024  # rows
@@ -104,7 +104,7 @@ class LaneKernel(RunKernel):
         if self.owner is not None:
             typical = sizes.batch // max(1, sizes.indexed[self.owner])
             # Unlike species, a graph's nodes have about as many rows each. Cutting them pays only on an idle device.
-            uncut = len(self.indices) > 1 and typical <= UNCUT * filling
+            uncut = self.on_graph and typical <= UNCUT * filling
             length = max(16, min(max(128, 2 * typical), self.most_rows, sizes.batch if uncut else filling))
         elif any(group.after for group in self.groups):
             length = max(self.least_rows, 8, min(filling // 2, self.most_rows))
@@ -112,6 +112,10 @@ class LaneKernel(RunKernel):
             # The grid has fewer than 2**31 programs.
             length = max(min(self.least_rows, filling), 1 + (sizes.batch * self.jobs >> 30))
         return length + -length % self.step
+
+    @functools.cached_property
+    def on_graph(self) -> bool:
+        return is_graph(self.program)
 
     @functools.cached_property
     def most_rows(self) -> int:

@@ -12,7 +12,7 @@ from stp.codegen.grouping import Element, Piece
 from stp.codegen.lane_features import separate_features
 from stp.codegen.lane_kernel import Bundle, Group, Prefetch, Stage, Write
 from stp.codegen.lane_tiling import Tiling
-from stp.codegen.runs import indices_of, scattered
+from stp.codegen.runs import is_graph, scattered
 from stp.ir import BATCHED, Access, Batched
 
 IN_FLIGHT = 48  # registers of loads that are issued together; 24 did as well on an H100
@@ -76,7 +76,7 @@ def build_group(tiling: Tiling, planned: Sequence[Piece], scales: Mapping[Elemen
         ),
         steady=frozenset(t.output for t in whole.terms if all(tiling.held(Element(False, f)) for f in t.factors)),
         # Rounding errors grow with a sum's length. Only a graph's runs are short, with few addends for each row.
-        subtotals=tiling.program.degree >= HIGH_DEGREE or len(indices_of(tiling.program)) < 2,
+        subtotals=tiling.program.degree >= HIGH_DEGREE or not is_graph(tiling.program),
         terms=len(whole.terms),
         registers=tiling.registers(planned),
         instructions=tiling.instructions(planned),

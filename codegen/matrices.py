@@ -54,10 +54,11 @@ def add_row_products(steps: Steps, terms: Sequence[Term]) -> list[Term]:
     if not may_multiply(steps) or not _has_products(steps):
         return list(terms)
     # It would add to an indexed output row by row. That suits a graph's nodes, but a species has too many rows.
-    graph = len({buffer.rows for buffer in steps.buffers if isinstance(buffer.rows, Indexed)}) > 1
+    indexed = [buffer.rows for buffer in steps.buffers if isinstance(buffer.rows, Indexed)]
+    species = len(indexed) > len(set(indexed)) == 1  # the one index both gathers and scatters
     unshared = (term for term in terms if SHARED not in map(steps.rows, term.factors))
     writable = (
-        term for term in unshared if _is_writable(steps, term) and (graph or steps.rows(term.output) == BATCHED)
+        term for term in unshared if _is_writable(steps, term) and (not species or steps.rows(term.output) == BATCHED)
     )
     legal = [found for term in writable if (found := as_row_product(term)) and min(found.extents) < LIBRARY_REUSE]
     # Once there is such a kernel, the smaller products cost less there than in one of their own.
@@ -71,7 +72,7 @@ def add_row_products(steps: Steps, terms: Sequence[Term]) -> list[Term]:
 
 
 def legal_contraction(steps: Steps, term: Term) -> Contraction | None:
-    if _has_features(steps, term):
+    if _has_features(steps, term) or (len(term.factors) > 2 and steps.padded_pairs(term)):
         return None
     for position, access in enumerate(term.accesses):
         found = as_contraction(term, position) if is_common(steps, access) else None

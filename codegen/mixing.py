@@ -37,7 +37,8 @@ def _shared_splits(steps: Steps, candidates: Mapping[Term, Sequence[Split]]) -> 
     """All the terms that have a large matrix for many rows, or none of them, as they share scratch space."""
     by_matrix: dict[int, dict[Term, list[Split]]] = defaultdict(dict)
     for term, every in candidates.items():
-        if found := [split for split in every if is_common(steps, split.pair.matrix)]:
+        pairs = steps.padded_pairs(term)
+        if found := [s for s in every if is_common(steps, s.pair.matrix) and pairs in (0, s.pair.width)]:
             by_matrix[found[0].pair.matrix.buffer][term] = found
     options: dict[Term, list[Split]] = {}
     cost = 0.0

@@ -59,6 +59,11 @@ def indices_of(program: Program) -> tuple[int, ...]:
     return tuple(sorted({buffer.rows.index for buffer in buffers if isinstance(buffer.rows, Indexed)}))
 
 
+def is_graph(program: Program) -> bool:
+    """Whether its rows are edges. A lone index more often picks species, which have many rows each."""
+    return len(indices_of(program)) > 1
+
+
 def owned(program: Program, owner: int | None) -> tuple[int, ...]:
     """The outputs that the owner index scatters to."""
     rows = None if owner is None else Indexed(owner)

@@ -22,7 +22,7 @@ from stp.codegen.row_kernel import RowProduct, plan_rows
 from stp.codegen.runs import owned, scattered
 from stp.codegen.tile_kernel import Precision
 from stp.codegen.tiles import plan_tiles
-from stp.codegen.triangles import Runs
+from stp.codegen.triangles import Packed
 from stp.ir import BATCHED, Access, Batched, Buffer, Indexed, Program, Rows, Shared, Term
 from stp.passes import normalize
 
@@ -36,6 +36,16 @@ class Steps:
         self.buffers, self.target, self.itemsize = list(buffers), target, itemsize
         self.steps: list[Step] = []
         self.in_pieces = False  # whether the steps run several times, each time on a piece of the batch
+        self.pairs: dict[tuple[int, int], int] = {}  # of each padded triangle, by its buffer and offset
+
+    def padded_pairs(self, term: Term) -> int:
+        """How many pairs of channels its float32 matrix has, if that is padded.
+
+        Tile kernels scale for the largest product, even one that only meets the padding. So they must have the pairs
+        as one mode, where each gets a scale of its own.
+        """
+        found = (self.pairs.get((access.buffer, access.offset), 0) for access in term.accesses)
+        return max(found) if self.itemsize == 4 else 0
 
     def rows(self, access: Access) -> Rows:
         return self.buffers[access.buffer].rows
@@ -66,7 +76,7 @@ class Steps:
         kernel = plan_rows(program, local, self._started(outputs, BATCHED), self.target.device, self.itemsize == 8)
         self.steps.append(Step(kernel, tuple(inputs), tuple(outputs), reason))
 
-    def padding(self, source: int, target: int, places: Mapping[Runs, int], reason: str) -> None:
+    def padding(self, source: int, target: int, places: Mapping[Packed, int], reason: str) -> None:
         over, read, written = self.buffers[source].rows, self.buffers[source].size, self.buffers[target].size
         kernel = plan_padding(Buffer(read), Buffer(written), places, bool(self._started([target], over)))
         self.steps.append(Step(kernel, (source,), (target,), reason, over))

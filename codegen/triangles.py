@@ -20,7 +20,7 @@ from stp.passes import normalize
 FEWEST_RUNS = 4  # fewer take no more calls than the padding does
 
 
-class Runs(NamedTuple):
+class Packed(NamedTuple):
     """Columns of a buffer that stand for the upper triangle of a matrix, whose entries have `width` numbers each."""
 
     written: bool
@@ -49,16 +49,16 @@ class Triangle(NamedTuple):
     steps: list[int | None]  # how far each access moves from term to term once all are padded; None for packed runs
 
     @property
-    def packed(self) -> dict[int, Runs]:
+    def packed(self) -> dict[int, Packed]:
         """By the access's position in a term."""
         first, count = self.terms[0], len(self.terms)
         return {
-            n: Runs(n == 0, access.buffer, access.offset, count, first.extents[self.mode], access.strides[self.mode])
+            n: Packed(n == 0, access.buffer, access.offset, count, first.extents[self.mode], access.strides[self.mode])
             for n, access in enumerate(first.accesses)
             if self.steps[n] is None
         }
 
-    def rectangle(self, padded: Callable[[Runs], tuple[int, int]]) -> Term:
+    def rectangle(self, padded: Callable[[Packed], tuple[int, int]]) -> Term:
         """The same sum, given the buffer and offset at which packed runs lie padded with zeros."""
         first, packed, accesses = self.terms[0], self.packed, []
         for n, (access, step) in enumerate(zip(first.accesses, self.steps, strict=True)):

@@ -26,6 +26,7 @@ class TracedRunner(KernelRunner):
         others = [index for index in self.kernel.indices if owner not in (None, index)]
         lines = [line for index in others for line in ("if batch == 0:", f"    index{index} = index{owner}")]
         self.launch = TracedLauncher(self.launch, ["out", "spill"], lines)
+        self.zeroed |= {*self.shared}  # which have a spare partial sum
         self.spilled = {number: TracedLauncher(launcher, ["out"]) for number, launcher in self.spilled.items()}
 
     def _grouped(self, index: Tensor, batch: int, rows: int) -> Tensor:
@@ -42,9 +43,6 @@ class TracedRunner(KernelRunner):
         # One partial sum more than needed, so that they are added up even if the example has a single run.
         rows = [runs + 1 if isinstance(b.rows, Shared) else sizes.rows(b) for b in kernel.program.outputs]
         return runs * kernel.jobs, (sizes.batch, length, spills), rows
-
-    def _output(self, slot: Slot, number: int, rows: int, zeroed: bool = False) -> Action:
-        return super()._output(slot, number, rows, number in self.shared)
 
     def _spill(self, slot: Slot, number: int, runs: int) -> Action:
         """One row more than needed: torch would take a single row in the example for a single row always."""

@@ -99,7 +99,7 @@ class Executor:
             local.update(zip(indices, local_indices, strict=True))
             local.update(zip(read, self._take([slots[number] for number in read], rows), strict=True))
             self._run(repeated, local, Sizes(count, sizes.indexed))
-            slots |= {slot: x for slot, x in local.items() if slot not in batched}
+            slots |= {n: local[n] for n in range(len(self.plan.buffers)) if n in local and n not in batched}
             for number in batched & local.keys() & {*self.outputs}:
                 if number not in slots:
                     slots[number] = local[number].new_empty(sizes.batch, local[number].shape[1])

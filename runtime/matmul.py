@@ -18,11 +18,12 @@ from stp.codegen.device import MIB
 from stp.codegen.matmul import MatmulPlan
 from stp.codegen.matmul_steps import View
 from stp.ir import Buffer, Indexed, Shared, Sizes
-from stp.runtime.matmul_operations import MOST_SPECIES, ROWS_PER_SUM, Table, function, function_of_parts
+from stp.runtime.matmul_operations import Table, function, function_of_parts, rows_per_sum
 from stp.runtime.tracing import lasting_tensor
 
 # Outputs that sum over rows are set aside after this many blocks or more, so that no running float32 sum gets long.
 BLOCKS_PER_SUM = 32
+MOST_SPECIES = 128  # an index into no more rows, or with more entries for each, is not taken for a graph's
 
 HUGE_PAGE = 2 * MIB
 
@@ -66,7 +67,6 @@ class MatmulRunner:
                     self.varying.append((place, view, constant(number)))
                 else:
                     self.fixed[place] = constant(number).as_strided(view.shape, view.strides, view.offset)
-        self.indexed = [n for n, buffer in enumerate(plan.program.outputs) if isinstance(buffer.rows, Indexed)]
         self.on_cpu = device.type == "cpu"
         self.lasting = plan.lasting if self.on_cpu else 0  # elsewhere, a stream may still be using it
         self.idle = _IDLE[dtype, self.lasting]
@@ -110,22 +110,21 @@ class MatmulRunner:
 
     def _run_others(self, block: _Block, last: _Block, given: list[Tensor], outputs: list[Tensor], rest: range) -> None:
         """The blocks after the first, which begin at these rows."""
-        period = max(BLOCKS_PER_SUM, math.isqrt(len(rest)))
-        if self.dtype != torch.float64 and any(len(outputs[n]) <= MOST_SPECIES for n in self.indexed):
-            period = -(-4 * ROWS_PER_SUM // rest.step)  # as short blocks add to a species row by row
+        scratch, buffers = self.plan.scratch(rest.step), self.plan.program.outputs
+        periods = (_period(buffer, output, rest, scratch) for buffer, output in zip(buffers, outputs, strict=True))
         totals = [
-            (torch.zeros_like(output), output)
-            for output, buffer in zip(outputs, self.plan.program.outputs, strict=True)
-            if len(rest) >= period and _is_set_aside(buffer, output, self.plan.scratch(rest.step))
+            (torch.zeros_like(output), output, period)
+            for output, period in zip(outputs, periods, strict=True)
+            if period <= len(rest)
         ]
         for count, first in enumerate(rest, 1):
-            if count % period == 0:
-                for total, output in totals:
+            for total, output, period in totals:
+                if count % period == 0:
                     total.add_(output)
                     output.zero_()
             current = block if count < len(rest) else last
             _run(current.later, current, given, first)
-        for total, output in totals:
+        for total, output, _ in totals:
             output.add_(total)
 
     def _block(self, scratch: Tensor, rows: int, parts: int) -> _Block:
@@ -173,6 +172,10 @@ def _run(calls: Sequence[_Call], block: _Block, given: Sequence[Tensor], first: 
         call(*map(operand, places))
 
 
-def _is_set_aside(buffer: Buffer, output: Tensor, scratch: int) -> bool:
-    """An indexed output is, if a second one costs little: all rows may go to one species of a small table."""
-    return isinstance(buffer.rows, Shared) or (isinstance(buffer.rows, Indexed) and output.numel() <= scratch)
+def _period(buffer: Buffer, output: Tensor, rest: range, scratch: int) -> float:
+    """The blocks after which an output is set aside. A large graph has no room for that second output."""
+    usual, indexed = max(BLOCKS_PER_SUM, math.isqrt(len(rest))), isinstance(buffer.rows, Indexed)
+    period = usual if isinstance(buffer.rows, Shared) or (indexed and output.numel() <= scratch) else math.inf
+    if indexed and output.dtype != torch.float64 and len(output) <= max(MOST_SPECIES, rest.stop // MOST_SPECIES):
+        return min(period, -(-rows_per_sum(output) // rest.step))  # all rows may go to one species
+    return period

@@ -15,8 +15,6 @@ from stp.codegen.matmul_costs import VECTOR
 from stp.codegen.matmul_polynomials import PADDING
 from stp.codegen.matmul_steps import Step, View
 
-# A table of few rows, such as weights by species, may receive a whole batch in one, and float32 sums must stay short.
-MOST_SPECIES, ROWS_PER_SUM = 128, 1024
 # The largest number that is not a normal one.
 _SUBNORMAL = {dtype: torch.finfo(dtype).tiny * (1 - torch.finfo(dtype).eps) for dtype in (torch.float32, torch.float64)}
 
@@ -183,16 +181,20 @@ def _gather_rows(scale: float, accumulate: bool, target: Tensor, source: Tensor,
     torch.index_select(source, 0, index, out=target)
 
 
+def rows_per_sum(table: Tensor) -> int:
+    """That are added to a float32 table one after another: few, but enough to repay a pass over it."""
+    return max(2048, 16 * len(table))
+
+
 def _scatter_rows(scale: float, accumulate: bool, target: Tensor, source: Tensor, index: Tensor) -> None:
-    rows = len(target)
-    if rows > MOST_SPECIES or len(index) <= 8 * rows or target.dtype == torch.float64:
+    stretch = rows_per_sum(target)
+    if len(index) <= stretch or target.dtype == torch.float64:
         target.index_add_(0, index, source)
         return
-    # Torch adds one row after another, so each stretch of rows gets a table of its own.
-    places = torch.arange(len(index), device=index.device) // ROWS_PER_SUM * rows + index
-    tables = target.new_zeros(-(-len(index) // ROWS_PER_SUM), *target.shape)
+    places = torch.arange(len(index), device=index.device) // stretch * len(target) + index
+    tables = target.new_zeros(-(-len(index) // stretch), *target.shape)
     tables.flatten(0, 1).index_add_(0, places, source)
-    target.add_(tables.sum(0) if len(tables) > 1 else tables[0])
+    target.add_(tables.sum(0))
 
 
 def _polynomials(scale: float, accumulate: bool, target: Tensor, table: Table, *sources: Tensor) -> None:

@@ -73,6 +73,7 @@ class KernelRunner:
         self.shared = [number for number, buffer in enumerate(outputs) if isinstance(buffer.rows, Shared)]
         options = _limit(SPILL_REGISTERS if plan.target.device.ptx else None)
         self.spilled = {number: Launcher(emit_spills(outputs[number].size), **options) for number in kernel.spilled}
+        self.zeroed = kernel.zeroed
         self.outputs = [f"parts{n}" if n in self.shared else slot for n, slot in enumerate(step.outputs)]
         # Of a piece's indices, only the first is grouped.
         self.groups = kernel.owner is not None and (kernel.owner not in plan.target.grouped or plan.piece is not None)
@@ -134,9 +135,9 @@ class KernelRunner:
     def _grouped(self, index: Tensor, batch: int, rows: int) -> Tensor:
         return grouped(index, batch, rows)
 
-    def _output(self, slot: Slot, number: int, rows: int, zeroed: bool = False) -> Action:
+    def _output(self, slot: Slot, number: int, rows: int) -> Action:
         make = self._allocator(rows, self.kernel.program.outputs[number].size, self.dtype)
-        return making(slot, make, zeroed or number in self.kernel.zeroed)
+        return making(slot, make, number in self.zeroed)
 
     def _spill(self, slot: Slot, number: int, runs: int) -> Action:
         return self._output(slot, number, runs)

@@ -205,3 +205,17 @@ def test_tf32_only_while_torch_is_asked_for_it(scalars):
     assert all(1e-5 < error(*pair) < 1e-3 for pair in zip(found, scalars.exact(), strict=True))
     assert all(error(*pair) < 1e-13 for pair in zip(double, scalars.exact(), strict=True))
     scalars.check()
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_a_large_channel_that_meets_itself_only_in_padding(width, device, monkeypatch):
+    monkeypatch.setattr("stp.codegen.padding.MOST_UNPADDED_TERMS", 0)
+    monkeypatch.setenv("STP_CACHE_DIR", "")
+    descriptor = stp.descriptors.tensor_product("18x1o", "18x1o", f"{width}x1e", [(0, 0, 0, "u<vw", True)])
+    case = Case("pairs", device, descriptor)
+    case.x[:, 15:18] *= 1e9
+    case.others[0][:, 15:18] *= 1e9
+    assert "pads triangles" in case.compiled.explain(
+        *(x.to(device, torch.float32) for x in (case.weight, case.x, case.x))
+    )
+    case.check()

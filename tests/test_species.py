@@ -157,7 +157,9 @@ def test_few_rows_are_grouped_only_for_a_gradient(rows, learns, grouped):
     assert ("order" in module.source(x, species, device="h100")) == grouped
 
 
-@pytest.mark.parametrize(("channels", "species", "rows"), [(2, 2, 300_000), (32, 1, 30_000), (64, 89, 30_000)])
+@pytest.mark.parametrize(
+    ("channels", "species", "rows"), [(2, 2, 300_000), (32, 1, 30_000), (192, 89, 20_000), (2, 200, 300_000)]
+)
 def test_the_gradient_of_one_species_with_many_rows(channels, species, rows, device):
     linear = stp.Linear(f"{channels}x1o", f"{channels}x1o", species=species, backend="matmul").to(device)
     x, gradient = torch.randn(2, rows, channels, 3, device=device)
