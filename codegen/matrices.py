@@ -53,13 +53,9 @@ def add_row_products(steps: Steps, terms: Sequence[Term]) -> list[Term]:
     """Add a row kernel for the terms that gain from it, and return the others."""
     if not may_multiply(steps) or not _has_products(steps):
         return list(terms)
-    # It would add to an indexed output row by row. That suits a graph's nodes, but a species has too many rows.
-    indexed = [buffer.rows for buffer in steps.buffers if isinstance(buffer.rows, Indexed)]
-    species = len(indexed) > len(set(indexed)) == 1  # the one index both gathers and scatters
-    unshared = (term for term in terms if SHARED not in map(steps.rows, term.factors))
-    writable = (
-        term for term in unshared if _is_writable(steps, term) and (not species or steps.rows(term.output) == BATCHED)
-    )
+    writable = (term for term in terms if _is_writable(steps, term) and SHARED not in map(steps.rows, term.factors))
+    if steps.target.backend != "tile" and _has_species(steps):  # which have too many rows to add them one by one
+        writable = (term for term in writable if steps.rows(term.output) == BATCHED)
     legal = [found for term in writable if (found := as_row_product(term)) and min(found.extents) < LIBRARY_REUSE]
     # Once there is such a kernel, the smaller products cost less there than in one of their own.
     sizes = (sorted(found.extents) for found in legal)
@@ -110,6 +106,12 @@ def _is_writable(steps: Steps, term: Term) -> bool:
     """Whether the output has a row for each row of the batch, or may take atomic adds."""
     rows = steps.rows(term.output)
     return rows == BATCHED or (isinstance(rows, Indexed) and not steps.target.deterministic)
+
+
+def _has_species(steps: Steps) -> bool:
+    """Whether a lone index both gathers and scatters, as for the gradient of weights by species."""
+    indexed = [buffer.rows for buffer in steps.buffers if isinstance(buffer.rows, Indexed)]
+    return len(indexed) > len(set(indexed)) == 1
 
 
 def _has_features(steps: Steps, term: Term) -> bool:
