@@ -10,7 +10,7 @@ from stp.codegen.contractions import Contraction
 from stp.codegen.matrices import is_common, is_large, legal_contraction, may_multiply, prefers_tiles
 from stp.codegen.splitting import Split, radial_splits, splits
 from stp.codegen.steps import Steps
-from stp.codegen.tiles import SMALLEST_BLOCK, WIDEST_BLOCK, aligned
+from stp.codegen.tiles import SMALLEST_BLOCK, WIDEST_BLOCK, aligned, axis
 from stp.ir import BATCHED, Buffer, Term
 
 # From 15 fully connected products on an H100: one number's way through scratch space costs as much as so many scalar
@@ -48,7 +48,7 @@ def _shared_splits(steps: Steps, candidates: Mapping[Term, Sequence[Split]]) -> 
             options |= alike
             fused = [contraction for term in alike if (contraction := legal_contraction(steps, term))]
             possible = len(fused) == len(alike) and any(prefers_tiles(steps, contraction) for contraction in fused)
-            cost += sum(_fused_cost(contraction, steps.buffers) for contraction in fused) if possible else math.inf
+            cost += sum(_fused_cost(contraction, steps) for contraction in fused) if possible else math.inf
     chosen = _smallest(options)
     return chosen if _split_cost(chosen.values()) < cost else {}
 
@@ -97,9 +97,10 @@ def _split_cost(found: Iterable[Split]) -> int:
     return SCRATCH_COST * sum({split.content: split.pair.size for split in found}.values())
 
 
-def _fused_cost(found: Contraction, buffers: Sequence[Buffer]) -> int:
+def _fused_cost(found: Contraction, steps: Steps) -> int:
     """A tile kernel couples anew for each block of columns, and for each value of a looped mode."""
     inner, outer, *loops = found.extents
-    vectors = all(aligned(factor, inner, buffers[factor.buffer]) for factor in found.tiles)
-    coupled = found.length * max(SMALLEST_BLOCK, inner) * math.prod(loops) * -(-outer // WIDEST_BLOCK)
+    vectors = all(aligned(factor, inner, steps.buffers[factor.buffer]) for factor in found.tiles)
+    blocks = axis(outer, WIDEST_BLOCK * 4 // steps.itemsize).blocks
+    coupled = found.length * max(SMALLEST_BLOCK, inner) * math.prod(loops) * blocks
     return coupled * (1 if vectors else UNALIGNED_COST) * (1 if len(found.tiles) == 1 else PAIRED_COST)

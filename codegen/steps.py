@@ -19,7 +19,7 @@ from stp.codegen.pad_kernel import plan_padding
 from stp.codegen.plan import Step, Target
 from stp.codegen.relayout import relayout, reverse, strided
 from stp.codegen.row_kernel import RowProduct, plan_rows
-from stp.codegen.runs import owned, scattered
+from stp.codegen.runs import is_graph, owned, scattered
 from stp.codegen.tile_kernel import Precision
 from stp.codegen.tiles import plan_tiles
 from stp.codegen.triangles import Packed
@@ -157,7 +157,8 @@ class Steps:
         writers = Writers(program, owner, groups) if contended else writers
 
         started, spilled = self._started(outputs, over), owned(program, owner)
-        if self.target.few_rows and not self.target.deterministic:  # atomic adds cost less than another launch
+        # Atomic adds cost less than another launch, but a species would take too many of them to stay accurate.
+        if self.target.few_rows and not self.target.deterministic and is_graph(program):
             started, spilled = started | {*spilled}, ()
         kernel = LaneKernel(
             program=program,

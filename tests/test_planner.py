@@ -303,3 +303,16 @@ def test_a_product_of_two_inputs_channels_is_coupled_before_its_matrix():
     descriptor = D.tensor_product("28x5e", "28x3e", "9x4e", [(0, 0, 0, "uuw", True)], layout="ir_mul")
     found = planned(program(descriptor, SHARED, BATCHED, BATCHED))
     assert [KINDS[type(step.kernel)] for step in found.steps] == ["lane", "tile"]
+
+
+def test_only_a_small_graph_adds_its_runs_atomically():
+    by_species = vjp(program(D.linear("2x0e", "3x0e"), Indexed(0), BATCHED), [0], [0])
+    for each, spilled in (by_species, (0,)), (convolution(), ()):
+        (step,) = planned(each, grouped=frozenset({0}), few_rows=True).steps
+        assert step.kernel.spilled == spilled
+
+
+@pytest.mark.parametrize(("width", "expected"), [(64, {"tile"}), (76, {"lane", "tile"})])
+def test_coupling_is_split_off_if_many_blocks_of_columns_would_repeat_it(width, expected):
+    descriptor = D.fully_connected_tensor_product("44x4e", "2o+5o", f"11x2o+{width}x5o", layout="ir_mul")
+    assert kinds(planned(program(descriptor, SHARED, BATCHED, BATCHED), itemsize=8)) == expected
