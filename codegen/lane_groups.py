@@ -52,8 +52,7 @@ def lane_modes(term: Term) -> list[int]:
 
 def _is_short(term: Term, modes: Sequence[int]) -> bool:
     """Whether the term is short enough with only these modes across threads."""
-    length = term.products // math.prod(term.extents[mode] for mode in modes)
-    return length <= LONGEST_UNROLLED and elements(term, modes) <= MOST_UNROLLED_ELEMENTS
+    return _length(term, modes) <= LONGEST_UNROLLED and elements(term, modes) <= MOST_UNROLLED_ELEMENTS
 
 
 def elements(term: Term, modes: Sequence[int]) -> int:
@@ -64,7 +63,11 @@ def elements(term: Term, modes: Sequence[int]) -> int:
 
 def scalar_terms(term: Term) -> int:
     """How many terms a lane kernel spells this one out as."""
-    return term.products // math.prod(term.extents[mode] for mode in lane_modes(term))
+    return _length(term, lane_modes(term))
+
+
+def _length(term: Term, modes: Sequence[int]) -> int:
+    return term.products // math.prod(term.extents[mode] for mode in modes)
 
 
 def schedule(program: Program, owner: int | None, device: Device, itemsize: int) -> tuple[list[Group], int | None]:

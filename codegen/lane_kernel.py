@@ -109,8 +109,7 @@ class LaneKernel(RunKernel):
         elif any(group.after for group in self.groups):
             length = max(self.least_rows, 8, min(filling // 2, self.most_rows))
         else:
-            # The grid has fewer than 2**31 programs.
-            length = max(min(self.least_rows, filling), 1 + (sizes.batch * self.jobs >> 30))
+            length = max(min(self.least_rows, filling), super().run_length(sizes, device))
         return length + -length % self.step
 
     @functools.cached_property

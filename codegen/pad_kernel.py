@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from stp.codegen.device import Device
 from stp.codegen.emit_runs import emit_runs
 from stp.codegen.runs import RunKernel
 from stp.codegen.source import Source, load, store
 from stp.codegen.triangles import Packed
-from stp.ir import Buffer, Program, Sizes
+from stp.ir import Buffer, Program
 
 BLOCK, WARPS = 1024, 4
 
@@ -19,9 +18,6 @@ BLOCK, WARPS = 1024, 4
 class PadKernel(RunKernel):
     groups: tuple[tuple[Packed, int], ...]  # each with the offset of its rectangle
     adds: bool  # to what an earlier step wrote
-
-    def run_length(self, sizes: Sizes, device: Device) -> int:
-        return 1 + (sizes.batch * self.jobs >> 30)  # the grid has fewer than 2**31 programs
 
     def describe(self) -> list[str]:
         shapes = (f"{triangle.height} x {triangle.length} x {triangle.width}" for triangle, _ in self.groups)

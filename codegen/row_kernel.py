@@ -15,7 +15,7 @@ from stp.codegen.contractions import View
 from stp.codegen.device import Device
 from stp.codegen.runs import Axis, RunKernel, next_power_of_two
 from stp.codegen.tiles import SMALLEST_BLOCK, axis, zeroed_and_atomic
-from stp.ir import Access, Program, Sizes, Term
+from stp.ir import Access, Program, Term
 
 BLOCK = 32  # for one warp; 64 for two warps was no faster on an H100
 LONGEST_UNROLLED = 7  # of float32 sums that are faster as outer products than padded to a matrix product
@@ -88,9 +88,6 @@ class RowGroup:
 class RowKernel(RunKernel):
     groups: tuple[RowGroup, ...]
     atomic: frozenset[int]  # outputs that it adds to
-
-    def run_length(self, sizes: Sizes, device: Device) -> int:
-        return 1 + (sizes.batch * self.jobs >> 30)  # the grid has fewer than 2**31 programs
 
     def describe(self) -> list[str]:
         return [f"group {number}: {group.describe()}" for number, group in enumerate(self.groups)]

@@ -50,8 +50,8 @@ class RunKernel:
         return indices_of(self.program)
 
     def run_length(self, sizes: Sizes, device: Device) -> int:
-        """The most rows in a run."""
-        raise NotImplementedError
+        """The most rows in a run. By default, as few as keep the grid under 2**31 programs."""
+        return 1 + (sizes.batch * self.jobs >> 30)
 
 
 def indices_of(program: Program) -> tuple[int, ...]:
