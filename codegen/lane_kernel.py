@@ -14,10 +14,13 @@ from stp.codegen.device import Device
 from stp.codegen.factoring import Sum
 from stp.codegen.grouping import Element
 from stp.codegen.runs import Axis, RunKernel, is_graph
-from stp.ir import Access, Sizes
+from stp.ir import BATCHED, SHARED, Access, Sizes
 
 LONGEST_RUN = 1024  # rows
 LONGEST_SUM = 192  # steps; a longer float32 sum has over twice the error of the library's matrix product
+# From 34 products on an H100: a run repays its shared operands once it streams so many times as much, for each of
+# its steps' rows and 3 more. Longer runs were up to 1.7 times slower: their jobs drift apart, and miss in the cache.
+SHARED_COST = 6
 UNCUT = 6  # a graph's nodes stay whole if they fill one in so many of the places for warps
 # Elements at consecutive offsets, which move between memory and registers as one tile. This makes `mul_ir` free.
 Bundle = tuple[Access, ...]
@@ -100,16 +103,16 @@ class LaneKernel(RunKernel):
 
     def run_length(self, sizes: Sizes, device: Device) -> int:
         """The most rows in a run: enough to repay starting it and writing its sums, but with work for every warp."""
-        filling = sizes.batch * self.jobs // (32 * device.processors)
+        filling, least = sizes.batch * self.jobs // (32 * device.processors), super().run_length(sizes, device)
         if self.owner is not None:
             typical = sizes.batch // max(1, sizes.indexed[self.owner])
             # Unlike species, a graph's nodes have about as many rows each. Cutting them pays only on an idle device.
             uncut = self.on_graph and typical <= UNCUT * filling
             length = max(16, min(max(128, 2 * typical), self.most_rows, sizes.batch if uncut else filling))
         elif any(group.after for group in self.groups):
-            length = max(self.least_rows, 8, min(filling // 2, self.most_rows))
+            length = max(least, self.least_rows, 8, min(filling // 2, self.most_rows, self.repaying_rows))
         else:
-            length = max(min(self.least_rows, filling), super().run_length(sizes, device))
+            length = max(least, min(self.least_rows, filling))
         return length + -length % self.step
 
     @functools.cached_property
@@ -120,6 +123,12 @@ class LaneKernel(RunKernel):
     def most_rows(self) -> int:
         sums = () if self.double else (LONGEST_SUM * group.rows for group in self.groups if group.after)
         return min([LONGEST_RUN, *sums])
+
+    @functools.cached_property
+    def repaying_rows(self) -> int:
+        buffers = (*self.program.inputs, *self.program.outputs)
+        shared, batched = (sum(b.size for b in buffers if b.rows == rows) for rows in (SHARED, BATCHED))
+        return SHARED_COST * (3 + self.step) * shared // max(1, batched)
 
     @functools.cached_property
     def step(self) -> int:

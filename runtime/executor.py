@@ -14,7 +14,7 @@ from stp.ir import BATCHED, Access, Batched, Buffer, Indexed, Program, Shared, S
 from stp.passes import normalize
 from stp.runtime.indices import pieces
 from stp.runtime.kernels import load
-from stp.runtime.runners import Action, KernelRunner, Slot, Slots, making, runner_kind
+from stp.runtime.runners import Action, KernelRunner, Slot, Slots, freeing, making, runner_kind
 
 
 def shape(buffer: Buffer, sizes: Sizes) -> tuple[int, ...]:
@@ -35,6 +35,9 @@ class Executor:
         self.read = sorted({number for step in plan.steps for number in step.inputs if number < inputs})
         self.outputs = range(inputs, inputs + outputs)
         self.shared = [number for number in self.outputs if isinstance(plan.buffers[number].rows, Shared)]
+        self.batched = {number for number, buffer in enumerate(plan.buffers) if buffer.rows == BATCHED}
+        uses = ((n, number) for number, step in enumerate(plan.steps) for n in (*step.inputs, *step.outputs))
+        self.last_uses = {n: number for n, number in uses if n in self.batched and n >= inputs + outputs}
         self.bound = functools.lru_cache(maxsize=16)(self.bind)
         self._gather: Executor | None = None
 
@@ -76,10 +79,14 @@ class Executor:
             counts = sizes if isinstance(step.over, Batched) else Sizes(sizes.rows(Buffer(0, step.over)))
             actions += self.runners[number].actions(filled, counts)
             filled.update(step.inputs, step.outputs)
+            if spent := [n for n, last in self.last_uses.items() if last == number < len(self.runners) - 1]:
+                actions.append(freeing(spent))
         return actions
 
-    def _run(self, steps: Iterable[int], slots: Slots, sizes: Sizes) -> None:
-        for action in self._actions(steps, set(slots), sizes):
+    def _run(self, steps: Iterable[int], slots: Slots, sizes: Sizes, room: Slots) -> None:
+        actions = self._actions(steps, set(slots), sizes)
+        slots |= room
+        for action in actions:
             action(slots)
 
     def _run_in_pieces(self, slots: Slots, sizes: Sizes, piece: int) -> None:
@@ -89,25 +96,27 @@ class Executor:
         before = []
         for number, step in steps.items():
             if number not in repeated and slots.keys() >= {*step.inputs}:
-                self._run([number], slots, sizes)
+                self._run([number], slots, sizes, {})
                 before.append(number)
-        batched = {number for number, buffer in enumerate(self.plan.buffers) if buffer.rows == BATCHED}
+        batched, buffers = self.batched, self.plan.buffers
         read = sorted(batched & {n for number in repeated for n in steps[number].inputs if n in slots})
+        joined = batched & {n for number in repeated for n in steps[number].outputs if n in self.outputs}
+        slots |= {n: torch.empty(shape(buffers[n], sizes), dtype=self.dtype, device=self.device) for n in joined}
         indices = {~number: slots[~number] for number in range(len(sizes.indexed))}
         for rows, count, local_indices in pieces([*indices.values()], sizes.batch, piece):
             local = {slot: x for slot, x in slots.items() if slot not in batched}
             local.update(zip(indices, local_indices, strict=True))
             local.update(zip(read, self._take([slots[number] for number in read], rows), strict=True))
-            self._run(repeated, local, Sizes(count, sizes.indexed))
-            slots |= {n: local[n] for n in range(len(self.plan.buffers)) if n in local and n not in batched}
-            for number in batched & local.keys() & {*self.outputs}:
-                if number not in slots:
-                    slots[number] = local[number].new_empty(sizes.batch, local[number].shape[1])
-                slots[number][rows] = local[number]
+            room: Slots = {n: slots[n][rows] for n in joined if isinstance(rows, slice)}
+            self._run(repeated, local, Sizes(count, sizes.indexed), room)
+            slots |= {n: local[n] for n in range(len(buffers)) if n in local and n not in batched}
+            for number in joined:
+                if local[number] is not room.get(number):
+                    slots[number][rows] = local[number]
         for number in sorted(steps.keys() - {*before, *repeated}):
             # This step has waited for later ones, and must not store over what they wrote.
             written = {n: slots.pop(n) for n in steps[number].outputs if n in slots}
-            self._run([number], slots, sizes)
+            self._run([number], slots, sizes, {})
             for n, x in written.items():
                 slots[n] += x.view_as(slots[n])
 

@@ -31,8 +31,13 @@ Action = Callable[[Slots], None]
 
 
 def making(slot: Slot, make: Callable[[], Tensor], zeroed: bool = False) -> Action:
+    """A tensor that is in the slot already is room that was set aside for it."""
+
     def action(slots: Slots) -> None:
-        slots[slot] = make().zero_() if zeroed else make()
+        if slot not in slots:
+            slots[slot] = make()
+        if zeroed:
+            slots[slot].zero_()
 
     return action
 
@@ -52,7 +57,7 @@ def _summing(parts: Slot, slot: Slot, started: bool) -> Action:
     return action
 
 
-def _freeing(names: Sequence[Slot]) -> Action:
+def freeing(names: Sequence[Slot]) -> Action:
     def action(slots: Slots) -> None:
         for name in names:
             del slots[name]
@@ -99,7 +104,7 @@ class KernelRunner:
             arguments = [self.outputs[number], slot, owning]
             yield _launching(self.spilled[number], spill_programs(size, counts[2]), arguments, counts)
         if spills or self.extras:
-            yield _freeing([*spills.values(), *self.extras])
+            yield freeing([*spills.values(), *self.extras])
         for number in self.shared:
             yield _summing(self.outputs[number], self.step.outputs[number], self.step.outputs[number] in started)
 

@@ -282,12 +282,22 @@ def test_many_partial_sums_are_not_unrolled():
         assert "partial sums" in last.reason and KINDS[type(last.kernel)] == kind
 
 
-@pytest.mark.parametrize("weights", [SHARED, Indexed(0)], ids=repr)
-def test_a_small_weight_s_gradient_is_summed_in_short_runs(weights):
+@pytest.mark.parametrize(("weights", "least"), [(SHARED, 16), (Indexed(0), 64)], ids=repr)
+def test_a_small_weight_s_gradient_is_summed_in_short_runs(weights, least):
     forward = program(D.linear("5x0e+3x2o", "25x0e+135x2o"), weights, BATCHED)
     (step,) = planned(vjp(forward, [0], [0]), grouped=frozenset({0})).steps
     assert KINDS[type(step.kernel)] == "lane" and all(group.subtotals for group in step.kernel.groups)
-    assert 64 < step.kernel.run_length(Sizes(10**7, (40,)), DEVICES["h100"]) <= 256
+    assert least < step.kernel.run_length(Sizes(10**7, (40,)), DEVICES["h100"]) <= 256
+
+
+@pytest.mark.parametrize("irreps", [("8x0e", "8x0e"), ("3x0e", "300x0e"), ("20x3o", "3x3o")])
+def test_a_shared_gradient_s_runs_do_not_grow_with_the_batch(irreps):
+    forward = program(D.linear(*irreps), SHARED, BATCHED)
+    (step,) = planned(backward(forward)).steps
+    weights, *streamed = (buffer.size for buffer in (*forward.inputs, *forward.outputs))
+    short, long = (step.kernel.run_length(Sizes(rows), DEVICES["h100"]) for rows in (10**7, 10**8))
+    assert short == long < step.kernel.most_rows
+    assert 20 * weights < long * sum(streamed)  # so the partial sums stay small
 
 
 def test_short_odd_modes_are_unrolled_only_while_a_path_stays_small():
