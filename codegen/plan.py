@@ -29,7 +29,7 @@ class Target:
     grouped: frozenset[int] = frozenset()  # the indices whose rows are also listed by value
     deterministic: bool = False
     tf32: bool = False
-    few_rows: bool = False  # whether the batch is below `planner.many_rows`
+    few_rows: bool = False  # whether further launches would cost more than they save
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ class Plan:
     steps: tuple[Step, ...]
     double: bool  # whether the arithmetic is float64
     piece: int | None = None  # rows that the steps take at once, if scratch space would be large
+    quick_rows: float = 0  # if it is for few rows, the batch from which further launches pay
 
     def piece_of(self, sizes: Sizes) -> int | None:
         """Pieces cost copies, which a batch of only two would not repay."""

@@ -7,15 +7,17 @@ from collections.abc import Sequence
 
 from stp.codegen import tile_kernel
 from stp.codegen.lane_groups import elements, lane_modes, scalar_terms
+from stp.codegen.lane_kernel import LaneKernel
 from stp.codegen.matmul import MatmulPlan
 from stp.codegen.matrices import LIBRARY_REUSE, MOST_SCALAR_TERMS, add_row_products, add_tiles
 from stp.codegen.mixing import choose_splits
 from stp.codegen.padding import Padding
 from stp.codegen.plan import Plan, Target
+from stp.codegen.runs import indices_of
 from stp.codegen.splitting import in_one_list, staged
 from stp.codegen.steps import Steps
 from stp.codegen.triangles import find_triangles
-from stp.ir import BATCHED, Indexed, Program, Shared, Term
+from stp.ir import BATCHED, Program, Shared, Term
 
 BACKENDS = ("auto", "triton", "lane", "tile", "matmul")
 # Expanded polynomials of a higher degree lose more than float32's last digit to cancellation.
@@ -26,6 +28,9 @@ MOST_UNFIT = 16  # terms; with more left to the library, triangles are padded so
 FEW_PRODUCTS = 10**8  # a lane kernel on an H100 does these in the 15 us that a launch costs the host
 # Up to so many launches' work, atomic adds were faster than spills in the convolutions of MACE and SevenNet.
 INDEXED_LAUNCHES = 8
+# From 34 products with matrices on an H100. A lane kernel's time for so many products varied 25-fold, and its estimate
+# was mostly within a half of it. A tile kernel's launches take as long as these cycles, and a split's twice that.
+TILE_CYCLES, QUICKEST_SPLIT = 40_000, 8
 PIECE_BYTES = 3 * 2**30  # of scratch space for one piece of the batch
 
 
@@ -60,7 +65,8 @@ def _plan(program: Program, target: Target, padded: bool) -> Plan:
     scratch = sum(buffer.size for buffer in steps.buffers[len(operands) :] if buffer.rows == BATCHED)
     scratch += sum(step.kernel.packed_row for step in steps.steps if isinstance(step.kernel, tile_kernel.TileKernel))
     piece = _piece(scratch * target.itemsize) if steps.in_pieces and scratch else None
-    return Plan(program, target, tuple(steps.buffers), tuple(steps.steps), itemsize == 8, piece)
+    quick = _quick_rows(program, steps) if target.few_rows else 0
+    return Plan(program, target, tuple(steps.buffers), tuple(steps.steps), itemsize == 8, piece, quick)
 
 
 def _piece(row_bytes: int) -> int:
@@ -70,11 +76,24 @@ def _piece(row_bytes: int) -> int:
 
 
 def many_rows(program: Program) -> int:
-    """The batch from which a matrix or an index repays further launches, or zero if the program has neither."""
+    """The batch from which a plan for few rows is not worth making. That plan's `quick_rows` may be fewer."""
+    return _counted_rows(program) * (QUICKEST_SPLIT if program.degree > 2 and not indices_of(program) else 1)
+
+
+def _quick_rows(program: Program, steps: Steps) -> float:
+    """By the estimated time of lane kernels, where that is all there is to it."""
+    lanes = [step.kernel for step in steps.steps if isinstance(step.kernel, LaneKernel)]
+    if indices_of(program) or not lanes or len(lanes) < len(steps.steps):
+        return _counted_rows(program)
+    spared = TILE_CYCLES * len(program.outputs) * (2 if program.degree > 2 else 1)
+    return spared * steps.target.device.processors / sum(group.cycles for kernel in lanes for group in kernel.groups)
+
+
+def _counted_rows(program: Program) -> int:
+    """The batch whose products repay further launches, or zero if there is neither a matrix nor an index."""
     if has_matrices(program):  # one that also couples may be split, which takes launches for each output
         return rows_in_a_launch(program) * (len(program.outputs) if program.degree > 2 else 1)
-    indexed = any(isinstance(buffer.rows, Indexed) for buffer in (*program.inputs, *program.outputs))
-    return INDEXED_LAUNCHES * rows_in_a_launch(program) if indexed else 0
+    return INDEXED_LAUNCHES * rows_in_a_launch(program) if indices_of(program) else 0
 
 
 def rows_in_a_launch(program: Program) -> int:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stp.checks import choose
 from stp.codegen.plan import Plan
-from stp.codegen.planner import BACKENDS, plan, rows_in_a_launch
+from stp.codegen.planner import BACKENDS, rows_in_a_launch
 from stp.ir import BATCHED, SHARED, Sizes, encode_rows
 from stp.lower import Recurrence, lower
 from stp.passes import normalize
@@ -146,7 +146,7 @@ class Compiled(torch.nn.Module):
         found = limits(inputs[0].device, self.backend) if device is None else find_device(device, self.backend)
         routine = self._routine.with_rows(call.codes)
         target = routine.target(found, call.inputs[0].dtype, call.indices, call.counts[0])
-        return plan(routine.program, target), Sizes.of(call.counts)
+        return routine.planned(target), Sizes.of(call.counts)
 
     def _call(
         self,

@@ -17,8 +17,7 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from stp.codegen.matmul import MatmulPlan
-from stp.codegen.plan import Kernel, Plan, Target
-from stp.codegen.planner import plan
+from stp.codegen.plan import Kernel
 from stp.codegen.tile_kernel import TileKernel
 from stp.ir import Sizes
 from stp.runtime.devices import limits
@@ -48,13 +47,9 @@ def expand_run(text: str, inputs: list[Tensor], indices: list[Tensor], counts: l
     routine, device, dtype = Routine.from_text(text), inputs[0].device, inputs[0].dtype
     if dtype.itemsize < 4:
         return [y.to(dtype) for y in expand_run(text, [x.float() for x in inputs], indices, counts)]
-    found = _plan(routine, routine.target(limits(device, routine.backend), dtype, indices, counts[0], any_batch=True))
+    target = routine.target(limits(device, routine.backend), dtype, indices, counts[0], any_batch=True)
+    found = replace(routine.planned(target), piece=None)
     return Executor(found, device, dtype, _traced_kind).bind(Sizes.of(counts))(inputs, indices)
-
-
-@functools.lru_cache(maxsize=64)  # AOTInductor traces a graph more than once
-def _plan(routine: Routine, target: Target) -> Plan:
-    return replace(plan(routine.program, target), piece=None)
 
 
 def _traced_kind(kernel: Kernel) -> type[Runner]:

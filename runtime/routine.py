@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, cast
 
 import torch
@@ -35,6 +35,7 @@ class Routine:
         self._many_rows = many_rows(program) if backend == "auto" else 0
         self.multiplies = has_matrices(program)
         self._derived: dict[Hashable, Routine] = {}
+        self._plans: dict[Target, Plan] = {}
         self._executors: dict[Hashable, Executor] = {}
         self._last: tuple[object, Any] = None, None  # all that the latest call depended on, and what ran it
 
@@ -86,14 +87,16 @@ class Routine:
     ) -> Executor:
         if max(counts) > MOST_ROWS:
             raise ValueError(f"a call may have {MOST_ROWS:,} rows, but this one has {max(counts):,}")
-        key = device, dtype, self._settings(indices, counts[0], False)
-        if (executor := self._executors.get(key)) is None:
-            target = self.target(limits(device, self.backend), dtype, indices, counts[0])
-            executor = Executor(self._plan(target), device, dtype)
+        target = self.target(limits(device, self.backend), dtype, indices, counts[0])
+        if (executor := self._executors.get(key := (device, dtype, target))) is None:
+            executor = Executor(self.planned(target), device, dtype)
             if counts[0]:  # an empty call launches nothing
                 executor.load()
             self._executors[key] = executor
         return executor
+
+    def planned(self, target: Target) -> Plan:
+        return self._plans.get(target) or self._plans.setdefault(target, self._plan(target))
 
     def _plan(self, target: Target) -> Plan:
         name = cache.key(self.text, asdict(target))
@@ -107,14 +110,11 @@ class Routine:
         self, device: Device, dtype: torch.dtype, indices: Sequence[Tensor], batch: int, any_batch: bool = False
     ) -> Target:
         """What to plan a call for. With `any_batch`, the plan is to serve other numbers of rows too."""
-        return Target(device, max(4, dtype.itemsize), self.backend, *self._settings(indices, batch, any_batch))
-
-    def _settings(
-        self, indices: Sequence[Tensor], batch: int, any_batch: bool
-    ) -> tuple[frozenset[int], bool, bool, bool]:
-        """The parts of a target that can change from one call to the next."""
         grouped = frozenset(number for number, index in enumerate(indices) if index.shape[0] != batch)
-        return grouped, _deterministic(), self.multiplies and allows_tf32(), not any_batch and batch < self._many_rows
+        few = device.runs_triton and not any_batch and batch < self._many_rows
+        settings = grouped, _deterministic(), self.multiplies and allows_tf32(), few
+        target = Target(device, max(4, dtype.itemsize), self.backend, *settings)
+        return replace(target, few_rows=False) if few and batch >= self.planned(target).quick_rows else target
 
     def _derive(self, key: Hashable, derive: Callable[[], Program]) -> Routine:
         if (found := self._derived.get(key)) is None:

@@ -1,5 +1,7 @@
 """Both back ends against the interpreter, on random programs."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -57,6 +59,7 @@ def test_owners_with_more_rows_than_a_run(seed, device, poisoned):
 @pytest.mark.parametrize("few_rows", [False, True])
 def test_plans_for_few_and_many_rows(seed, few_rows, device, poisoned, monkeypatch):
     monkeypatch.setattr("stp.runtime.routine.many_rows", lambda program: 1000 * few_rows)
+    monkeypatch.setattr(planner, "_quick_rows", lambda program, steps: 1000)
     monkeypatch.setattr("stp.runtime.routine.limits", lambda device, backend: limits(device, "triton"))
     monkeypatch.setattr("stp.runtime.routine._LIVE", {})
     check(random_program(seed, channels=(3, 32)), "auto", device, seed, 70, group=True)
@@ -123,6 +126,48 @@ def test_tile_kernels_through_second_derivatives(seed, device, poisoned):
 def test_random_programs_on_tiles(seed, mixed, device, poisoned):
     program = random_program(seed, channels=(2, 5, 18), rows=(SHARED, BATCHED, BATCHED, Indexed(0)))
     check(program, "tile", device, seed, 7, group=True)
+
+
+@pytest.fixture
+def split_product(monkeypatch):
+    """A product whose coupling and matrix meet in scratch space."""
+    monkeypatch.setattr(mixing, "SCRATCH_COST", 0)
+    monkeypatch.setattr("stp.runtime.routine._LIVE", {})
+    descriptor = stp.descriptors.fully_connected_tensor_product("21x2e", "1o+2x2e", "5x1o+41x2e")
+    return normalize(lower(descriptor)).with_rows([SHARED, BATCHED, BATCHED], [BATCHED])
+
+
+@pytest.fixture
+def allocations(monkeypatch, poisoned):
+    """Lists the shape of each tensor that a kernel asks for, and those of the earlier ones that still exist then."""
+    made, found = [], []
+
+    def allocate(rows, size, dtype, device):
+        found.append(((rows, size), [tuple(x.shape) for earlier in made if (x := earlier()) is not None]))
+        made.append(weakref.ref(tensor := torch.empty(rows, size, dtype=dtype, device=device)))
+        return tensor
+
+    monkeypatch.setattr("stp.runtime.runners.allocator", lambda *given: lambda: allocate(*given))
+    return found
+
+
+def test_pieces_write_straight_into_the_outputs(split_product, allocations, device, monkeypatch):
+    monkeypatch.setattr(planner, "PIECE_BYTES", 1)
+    for program in split_product, vjp(split_product, [0, 1, 2], [0]):
+        check(program, "tile", device, 0, 3, group=False)
+        shapes = {shape for shape, _ in allocations}
+        assert shapes and shapes.isdisjoint((1, buffer.size) for buffer in program.outputs if buffer.rows == BATCHED)
+
+
+def test_scratch_space_is_freed_after_its_last_use(split_product, allocations, device):
+    program = vjp(split_product, [0, 1, 2], [0])
+    check(program, "tile", device, 0, 3, group=False)
+    found = planner.plan(normalize(program), Target(limits(device, "tile"), 8, "tile"))
+    needed = {*found.steps[-1].inputs, *range(len(program.inputs), len(program.inputs) + len(program.outputs))}
+    kept = [n for n in needed if n >= len(program.inputs) and found.buffers[n].rows == BATCHED]
+    assert len(kept) < sum(buffer.rows == BATCHED for buffer in found.buffers[len(program.inputs) :])
+    _, alive = next(entry for entry in reversed(allocations) if entry[0][1] == program.outputs[0].size)
+    assert sorted(alive) == sorted((3, found.buffers[n].size) for n in kept)
 
 
 def test_a_sum_made_after_the_last_piece_keeps_what_the_pieces_added(device, deterministic, monkeypatch):

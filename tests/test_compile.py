@@ -190,6 +190,12 @@ def test_explain_and_source(backend, device, written):
     assert source.startswith("# Step 0") and not written
 
 
+@pytest.mark.parametrize(("rows", "kind"), [(100, "lane"), (2000, "tile")])
+def test_a_slow_lane_kernel_takes_only_the_smallest_calls(rows, kind):
+    linear = stp.Linear("18x6o", "135x6o")  # 3,000 rows would have too few products for tiles
+    assert f"step 0   {kind}" in linear.explain(torch.empty(rows, 18 * 13), device="h100")
+
+
 @pytest.mark.parametrize("where", ["meta", "here"])
 def test_explain_and_source_for_a_named_device(where, device):
     device = device if where == "here" else where

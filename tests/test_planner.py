@@ -10,7 +10,7 @@ import pytest
 import stp
 from stp.codegen.device import DEVICES, KIB
 from stp.codegen.plan import KINDS, Target
-from stp.codegen.planner import PIECE_BYTES, many_rows, plan
+from stp.codegen.planner import FEW_PRODUCTS, PIECE_BYTES, many_rows, plan
 from stp.derivatives import vjp
 from stp.ir import BATCHED, SHARED, Indexed, Sizes
 from stp.lower import lower
@@ -174,6 +174,14 @@ def test_weights_for_each_row_leave_the_lanes_only_under_heavy_coupling():
 def test_a_fully_connected_product_and_its_gradients_have_about_the_same_small_batches():
     forward = fully_connected("8x0e+8x1o")
     assert many_rows(backward(forward)) == pytest.approx(many_rows(forward), rel=0.01) != 0
+
+
+def test_a_small_call_ends_where_its_lane_kernel_would_take_long():
+    def products(forward):
+        return planned(forward, few_rows=True).quick_rows * sum(term.products for term in forward.terms)
+
+    coupled = program(D.fully_connected_tensor_product("21x5o", "3x5e", "59x5o"), SHARED, BATCHED, BATCHED)
+    assert products(linear("18x6o")) < FEW_PRODUCTS / 2 and 2 * FEW_PRODUCTS < products(coupled)
 
 
 def test_the_gradients_of_a_path_share_their_scratch():
