@@ -133,7 +133,7 @@ def split_product(monkeypatch):
     """A product whose coupling and matrix meet in scratch space."""
     monkeypatch.setattr(mixing, "SCRATCH_COST", 0)
     monkeypatch.setattr("stp.runtime.routine._LIVE", {})
-    descriptor = stp.descriptors.fully_connected_tensor_product("21x2e", "1o+2x2e", "5x1o+41x2e")
+    descriptor = stp.descriptors.fully_connected_tensor_product("21x2e", "1o+2x4e", "5x1o+41x2e")
     return normalize(lower(descriptor)).with_rows([SHARED, BATCHED, BATCHED], [BATCHED])
 
 
