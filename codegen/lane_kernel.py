@@ -18,8 +18,8 @@ from stp.ir import BATCHED, SHARED, Access, Sizes
 
 LONGEST_RUN = 1024  # rows
 LONGEST_SUM = 192  # steps; a longer float32 sum has over twice the error of the library's matrix product
-# From 34 products on an H100: a run repays its shared operands once it streams so many times as much, for each of
-# its steps' rows and 3 more. Longer runs were up to 1.7 times slower: their jobs drift apart, and miss in the cache.
+# From 30 products on an H100: a run repays its shared operands once it streams `SHARED_COST * (3 + step)` times as
+# much. Longer runs took up to 1.7 times as long, as their jobs drift apart.
 SHARED_COST = 6
 UNCUT = 6  # a graph's nodes stay whole if they fill one in so many of the places for warps
 # Elements at consecutive offsets, which move between memory and registers as one tile. This makes `mul_ir` free.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from stp.codegen.device import KIB, Device
@@ -61,7 +62,7 @@ class Plan:
     steps: tuple[Step, ...]
     double: bool  # whether the arithmetic is float64
     piece: int | None = None  # rows that the steps take at once, if scratch space would be large
-    quick_rows: float = 0  # if it is for few rows, the batch from which further launches pay
+    quick_rows: float = math.inf  # from which a plan for few rows gives way, even below `planner.many_rows`
 
     def piece_of(self, sizes: Sizes) -> int | None:
         """Pieces cost copies, which a batch of only two would not repay."""

@@ -28,9 +28,9 @@ MOST_UNFIT = 16  # terms; with more left to the library, triangles are padded so
 FEW_PRODUCTS = 10**8  # a lane kernel on an H100 does these in the 15 us that a launch costs the host
 # Up to so many launches' work, atomic adds were faster than spills in the convolutions of MACE and SevenNet.
 INDEXED_LAUNCHES = 8
-# From 34 products with matrices on an H100. A lane kernel's time for so many products varied 25-fold, and its estimate
-# was mostly within a half of it. A tile kernel's launches take as long as these cycles, and a split's twice that.
-TILE_CYCLES, QUICKEST_SPLIT = 40_000, 8
+# Of an H100, for a tile kernel's launches; a split's take twice that. A lane kernel's estimate may be five times too
+# low, so it can end small calls before `FEW_PRODUCTS` does, but not after.
+TILE_CYCLES = 40_000
 PIECE_BYTES = 3 * 2**30  # of scratch space for one piece of the batch
 
 
@@ -65,7 +65,7 @@ def _plan(program: Program, target: Target, padded: bool) -> Plan:
     scratch = sum(buffer.size for buffer in steps.buffers[len(operands) :] if buffer.rows == BATCHED)
     scratch += sum(step.kernel.packed_row for step in steps.steps if isinstance(step.kernel, tile_kernel.TileKernel))
     piece = _piece(scratch * target.itemsize) if steps.in_pieces and scratch else None
-    quick = _quick_rows(program, steps) if target.few_rows else 0
+    quick = _quick_rows(program, steps) if target.few_rows else math.inf
     return Plan(program, target, tuple(steps.buffers), tuple(steps.steps), itemsize == 8, piece, quick)
 
 
@@ -76,24 +76,19 @@ def _piece(row_bytes: int) -> int:
 
 
 def many_rows(program: Program) -> int:
-    """The batch from which a plan for few rows is not worth making. That plan's `quick_rows` may be fewer."""
-    return _counted_rows(program) * (QUICKEST_SPLIT if program.degree > 2 and not indices_of(program) else 1)
-
-
-def _quick_rows(program: Program, steps: Steps) -> float:
-    """By the estimated time of lane kernels, where that is all there is to it."""
-    lanes = [step.kernel for step in steps.steps if isinstance(step.kernel, LaneKernel)]
-    if indices_of(program) or not lanes or len(lanes) < len(steps.steps):
-        return _counted_rows(program)
-    spared = TILE_CYCLES * len(program.outputs) * (2 if program.degree > 2 else 1)
-    return spared * steps.target.device.processors / sum(group.cycles for kernel in lanes for group in kernel.groups)
-
-
-def _counted_rows(program: Program) -> int:
-    """The batch whose products repay further launches, or zero if there is neither a matrix nor an index."""
+    """The batch from which a matrix or an index repays further launches, or zero if the program has neither."""
     if has_matrices(program):  # one that also couples may be split, which takes launches for each output
         return rows_in_a_launch(program) * (len(program.outputs) if program.degree > 2 else 1)
     return INDEXED_LAUNCHES * rows_in_a_launch(program) if indices_of(program) else 0
+
+
+def _quick_rows(program: Program, steps: Steps) -> float:
+    """The batch from which a plan's lane kernels take longer than the launches that they spare."""
+    lanes = [step.kernel for step in steps.steps if isinstance(step.kernel, LaneKernel)]
+    if indices_of(program) or not lanes:
+        return math.inf
+    spared = TILE_CYCLES * len(program.outputs) * (2 if program.degree > 2 else 1)
+    return spared * steps.target.device.processors / sum(group.cycles for kernel in lanes for group in kernel.groups)
 
 
 def rows_in_a_launch(program: Program) -> int:

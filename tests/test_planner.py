@@ -180,8 +180,7 @@ def test_a_small_call_ends_where_its_lane_kernel_would_take_long():
     def products(forward):
         return planned(forward, few_rows=True).quick_rows * sum(term.products for term in forward.terms)
 
-    coupled = program(D.fully_connected_tensor_product("21x5o", "3x5e", "59x5o"), SHARED, BATCHED, BATCHED)
-    assert products(linear("18x6o")) < FEW_PRODUCTS / 2 and products(coupled) > 2 * FEW_PRODUCTS
+    assert products(linear("18x6o")) < FEW_PRODUCTS / 2 and products(linear("128x1o")) > FEW_PRODUCTS
 
 
 def test_the_gradients_of_a_path_share_their_scratch():
