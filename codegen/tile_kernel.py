@@ -6,6 +6,7 @@ them all. The sparse coefficients are applied while a tile is loaded, from table
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -32,6 +33,7 @@ FLOAT32 = Precision("float32 as pairs of float16", "float16", 2, 2)
 TF32 = Precision("TF32's precision, as scaled float16", "float16", 2, 1)
 FLOAT64 = Precision("float64", "float64", 8, 1)
 WAVES, SHORT_RUN = 4, 400  # a reduction's programs for each multiprocessor, and rows that repay starting one
+LONGEST_SUM = 256  # steps of a reduction; at 448, a float32 sum had over twice the library's error
 PACKED_ROWS = 32  # of the batch, for one program of the kernel that packs them
 
 
@@ -175,6 +177,11 @@ class TileKernel(RunKernel):
         """The numbers that are packed for each row of the batch."""
         return sum(right.packed_rows * right.outer.block for right in self.right_operands if isinstance(right, Plain))
 
+    @functools.cached_property
+    def most_rows(self) -> int:
+        """Of a reduction's run. A step takes fewer rows the more components they have."""
+        return LONGEST_SUM * (self.rows // max(r.height for r in self.right_operands if isinstance(r, Plain)))
+
     def run_length(self, sizes: Sizes, device: Device) -> int:
         if not self.reduces:
             sweep = sizes.batch * self.jobs // (self.rows * 16 * device.processors) if self.resident else 1
@@ -184,7 +191,7 @@ class TileKernel(RunKernel):
         length = -(-sizes.batch // max(1, WAVES * device.processors // self.jobs))
         if len(self.groups) > 1:
             length = max(length // 8, min(length // 2, SHORT_RUN))
-        length = max(4 * self.rows, min(length, 256 * self.rows))
+        length = max(4 * self.rows, min(length, self.most_rows))
         return -(-sizes.batch // -(-sizes.batch // length))
 
     def describe(self) -> list[str]:

@@ -307,6 +307,13 @@ def test_a_shared_gradient_s_runs_do_not_grow_with_the_batch(irreps):
     assert 20 * weights < long * sum(streamed)  # so the partial sums stay small
 
 
+@pytest.mark.parametrize(("degree", "weights"), [(0, SHARED), (3, Indexed(0)), (6, SHARED)], ids=repr)
+def test_a_matrix_s_gradient_is_summed_in_few_steps_at_any_degree(degree, weights):
+    forward = program(D.linear(f"61x{degree}e", f"176x{degree}e"), weights, BATCHED)
+    kernel = planned(vjp(forward, [0], [0]), grouped=frozenset({0})).steps[-1].kernel
+    assert kernel.run_length(Sizes(10**7, (14,)), DEVICES["h100"]) <= 256 * (kernel.rows // (2 * degree + 1))
+
+
 def test_short_odd_modes_are_unrolled_only_while_a_path_stays_small():
     def axes(*irreps):
         descriptor = D.tensor_product(*irreps, [(0, 0, 0, "uvu", True)])
