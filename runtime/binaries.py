@@ -23,6 +23,9 @@ from stp.runtime import cache
 from stp.runtime.progress import working
 
 MOST_THREADS, MOST_PARTS = 16, 8
+# Checks for overflow take long to generate, and are then dropped unless Triton is debugging.
+# Triton 3.9 warns whenever fusion is left to its default.
+OPTIONS = {"sanitize_overflow": False, "enable_fp_fusion": True}
 
 _redirecting = threading.Lock()
 _front_end = threading.Lock()
@@ -124,7 +127,7 @@ def _toolchain(target: Any) -> list[Any]:
     backend, library = triton.compiler.make_backend(target), os.stat(libtriton.__file__)
     settings = (
         backend.hash(),
-        backend.parse_options({}).hash(),
+        backend.parse_options(OPTIONS).hash(),
         sorted(libtriton.get_cache_invalidating_env_vars().items()),
     )
     linker = Path(linking.__file__).read_text(encoding="utf-8")
@@ -197,7 +200,7 @@ def _build_stub(types: tuple[str, ...], target: Any) -> None:
 
     parameters = ", ".join(f"argument{number}" for number in range(len(types)))
     request = Request(f"import triton\n@triton.jit\ndef kernel({parameters}):\n    pass\n", {}, types, ())
-    empty = triton.compile(_ast(request, load_source(request.source)), target)
+    empty = triton.compile(_ast(request, load_source(request.source)), target, _options(request))
     triton.runtime.driver.active.launcher_cls(empty.src, empty.metadata)
 
 
@@ -230,5 +233,4 @@ def _ast(request: Request, function: Any) -> Any:
 
 
 def _options(request: Request) -> dict[str, Any]:
-    # Checks for overflow take long to generate, and are then dropped unless Triton is debugging.
-    return {"sanitize_overflow": False, "enable_fp_fusion": True, **request.options}
+    return OPTIONS | request.options

@@ -15,6 +15,7 @@ from triton.compiler import ASTSource
 
 import stp
 from stp.codegen.device import DEVICES
+from stp.runtime.binaries import OPTIONS
 from tests.force_field import ForceField, dynamic_shapes, system
 from tests.offline import ARCHITECTURES
 
@@ -55,7 +56,7 @@ def compiled_kernels(code):
             kernel = PyCodeCache.load(node.args[1].value).kernel
             meta, (config,) = kernel.triton_meta, kernel.configs
             source = ASTSource(kernel.fn, meta["signature"], meta["constants"], meta["configs"][0])
-            options = {"num_warps": config.num_warps, "num_stages": config.num_stages, "sanitize_overflow": False}
+            options = {"num_warps": config.num_warps, "num_stages": config.num_stages, **OPTIONS}
             yield triton.compile(source, target=ARCHITECTURES["h100"], options=options | {"debug": True})
 
 

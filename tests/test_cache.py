@@ -139,6 +139,7 @@ def first_calls(tmp_path_factory):
 def test_eight_processes_fill_a_cache_that_then_survives_damage(first_calls, folder, tmp_path):
     cold, messages = first_calls(folder, 8, TRITON_CACHE_DIR=str(tmp_path / "triton"))
     assert any(report["plans"] and report["compiled"] for report in cold) and "stp is" not in messages
+    assert "UserWarning" not in messages
     assert not (tmp_path / "triton").exists()  # so nothing there can be damaged
     assert all(path.suffix == ".entry" for path in folder.iterdir())
 
