@@ -7,7 +7,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from bench.cases import Case, Custom, Instruction, Kind, harmonics
 from bench.variants import COMPILED, DESCRIPTOR, LAYOUTS
@@ -15,7 +15,6 @@ from stp.descriptors import couplings
 from stp.descriptors.instructions import CONNECTIONS, Coupling, normalize_instructions
 from stp.descriptors.irreps import Irrep, Irreps
 
-T = TypeVar("T")
 LMAX, MOST_ROWS = 6, 1_000_000
 MOST_PATHS, MOST_PAIRS = 24, 600
 """Kernels unroll over paths and components, so these bound the time to compile. MACE-large has 17 and 243."""
@@ -197,7 +196,7 @@ _RECIPES: list[Callable[[random.Random], Candidate]] = [
 COUNT = len(_RECIPES)
 
 
-def _dealt(rng: random.Random, values: Sequence[T]) -> list[T]:
+def _dealt[T](rng: random.Random, values: Sequence[T]) -> list[T]:
     """One for each problem, in fixed proportions, so that no seed lacks any."""
     return rng.sample([values[number % len(values)] for number in range(COUNT)], COUNT)
 

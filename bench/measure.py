@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -24,7 +24,6 @@ from bench.problem import Instance
 from bench.results import FAILED, MISSING, NOT_RUN, OK, ORDERS, OUT_OF_MEMORY, REFUSED, TOO_SLOW
 from bench.variants import OURS, Library
 
-T = TypeVar("T")
 GB = 2**30
 SMALL_BATCH = 1024
 CACHES = (
@@ -170,7 +169,7 @@ class Measurement:
             seconds = timing.seconds(step, self.settings.budget, self.device)
         return {"ms": float(f"{1000 * seconds:.4g}"), **({} if alone else {"disturbed": True})}
 
-    def with_memory(self, estimate: float, task: Callable[[], T]) -> T:
+    def with_memory[T](self, estimate: float, task: Callable[[], T]) -> T:
         """Runs the task held to a share of the GPU, so that it cannot starve others, and in a larger one if need be."""
         while True:
             # Nothing holds a process to its share of the host's memory, so there the jobs take turns.

@@ -82,8 +82,7 @@ def _sweeps(listed: list[Row]) -> Iterator[Figure]:
         if row.floor(ORDERS[0]):
             grouped[row.case, row.dtype].append(row)
     panels = [(sizes, measure) for sizes in grouped.values() if len(sizes) > 1 for measure in ORDERS[:2]]
-    for start in range(0, len(panels), PANELS_A_PICTURE):
-        page = panels[start : start + PANELS_A_PICTURE]
+    for page in itertools.batched(panels, PANELS_A_PICTURE):
         across = min(4, len(page))
         down = -(-len(page) // across)
         figure = Figure((11, 0.6 + 2.8 * down), layout="constrained")

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -110,10 +110,7 @@ class _Writer(Protocol):
     def written(self) -> set[View]: ...
 
 
-Writer = TypeVar("Writer", bound=_Writer)
-
-
-def without_overlap(contractions: Sequence[Writer], buffers: Sequence[Buffer]) -> list[Writer]:
+def without_overlap[Writer: _Writer](contractions: Sequence[Writer], buffers: Sequence[Buffer]) -> list[Writer]:
     """Those whose outputs one writer each can take, as any two are equal or disjoint."""
     taken = {buffer: np.zeros(buffers[buffer].size, bool) for buffer in {c.term.output.buffer for c in contractions}}
     kept: list[Writer] = []

@@ -6,11 +6,9 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from stp.ir import Access, Term
-
-Item = TypeVar("Item")
 
 
 class Element(NamedTuple):
@@ -39,7 +37,7 @@ class Piece:
         return Piece(terms, frozenset().union(*(piece.elements for piece in pieces)))
 
 
-def components(items: Sequence[Item], links: Callable[[Item], Iterable[Hashable]]) -> list[list[Item]]:
+def components[Item](items: Sequence[Item], links: Callable[[Item], Iterable[Hashable]]) -> list[list[Item]]:
     """The classes of items that are connected through common links, in their first order."""
     parents = list(range(len(items)))
 

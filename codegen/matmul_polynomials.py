@@ -55,7 +55,7 @@ def emit_polynomials(terms: Sequence[Term], builder: Builder, into: View | None 
     owners, summands, weights = map(np.array, zip(*sums, strict=True))
     bounds = np.searchsorted(owners, range(len(outputs) + 1))
     # Rounding errors grow with a sum's length, so long ones are taken in parts.
-    parts = min(MOST_PARTS, -(-np.diff(bounds).max() // LONGEST_SUM))
+    parts = min(MOST_PARTS, -(-int(np.diff(bounds).max()) // LONGEST_SUM))
     starts = (bounds[:-1, None] + np.diff(bounds)[:, None] * np.arange(parts) // parts).ravel()
     table = builder.scratch((ROWS, height + -(-height // PADDING), math.prod(extents)))
     sources = table, *map(builder.constant, (summands, starts, weights)), *loads, *rounds

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,6 @@ from stp.ir import Access, Buffer, Program, Term
 
 SMALLEST_BLOCK, WIDEST_BLOCK = 16, 128  # of `tl.dot`
 TALLEST_STACK = 16
-Item = TypeVar("Item")
 
 
 class Blocks(NamedTuple):
@@ -172,7 +172,7 @@ def _products(contractions: Sequence[Contraction], blocks: Blocks) -> list[Produ
         stacks[output.buffer, output.strides, extents, frozenset(filter(None, found))].append((output.offset, found))
     products = []
     for (buffer, (stride,), _, _), components in stacks.items():
-        for part in _batched(components):
+        for part in itertools.batched(components, TALLEST_STACK):
             offsets, found_by_component = zip(*part, strict=True)
             matrices = [matrix for matrix in found_by_component[0] if matrix]
             *operands, addend = (
@@ -206,10 +206,6 @@ def _reduction_passes(terms: Sequence[Term], outer: Axis) -> Iterator[tuple[Coup
         (element,) = (factor for factor in term.factors if factor.strides[1])
         rest = tuple(factor for factor in term.factors if not factor.strides[1])
         sums[replace(element, strides=element.strides[:2])].append(Monomial(term.coefficients[0][1], rest))
-    for part in _batched(sorted(sums)):
+    for part in itertools.batched(sorted(sums), TALLEST_STACK):
         plain = Plain(couple([[Monomial(1.0, (element,))] for element in part], 1), len(part), outer)
         yield couple([sums[element] for element in part], 0), plain
-
-
-def _batched(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
-    return (items[start : start + TALLEST_STACK] for start in range(0, len(items), TALLEST_STACK))

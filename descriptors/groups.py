@@ -7,7 +7,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,9 +17,9 @@ from stp.descriptors.coefficients import check_degree, clebsch_gordan
 from stp.descriptors.invariants import Array, Generators
 
 # The content of an `Irrep`: (l, p) for O(3), as in e3nn, and otherwise (number, group).
-Label: TypeAlias = tuple[int, Any]
+type Label = tuple[int, Any]
 # A product of steps (generator, amount). The algebra's generators come first and take angles; the others take powers.
-Element: TypeAlias = Iterable[tuple[int, float]]
+type Element = Iterable[tuple[int, float]]
 
 
 class Group(ABC):

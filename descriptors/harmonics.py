@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from numbers import Integral
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +20,8 @@ from stp.descriptors.groups import O3, SO3
 from stp.descriptors.irreps import Irrep, Irreps, IrrepsLike, common_group
 from stp.polynomial import Descriptor
 
-DegreesLike: TypeAlias = int | Iterable[int] | IrrepsLike
-Powers: TypeAlias = tuple[int, int, int]
+type DegreesLike = int | Iterable[int] | IrrepsLike
+type Powers = tuple[int, int, int]
 
 NORMALIZATIONS = ("integral", "component", "norm")
 MAX_HARMONIC_DEGREE = 16

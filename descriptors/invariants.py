@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stp.limits import Limit
 
-Array: TypeAlias = NDArray[np.float64]
+type Array = NDArray[np.float64]
 
 UNKNOWNS = Limit("entries in coefficients that must be solved for", 2048)
 ROUNDING = 1e-11

@@ -9,7 +9,7 @@ import itertools
 import re
 from collections.abc import Iterable
 from numbers import Integral
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,8 +20,8 @@ from stp.descriptors.groups import O3, SO3, Element, Group, Label, element_of_an
 from stp.descriptors.invariants import Array, is_invariant
 from stp.operand import LAYOUTS
 
-IrrepLike: TypeAlias = str | Label
-IrrepsLike: TypeAlias = str | Iterable[Any]
+type IrrepLike = str | Label
+type IrrepsLike = str | Iterable[Any]
 
 _BLOCK = re.compile(r"(?:([0-9]{1,12})\s*x\s*)?(.*)", re.DOTALL)
 

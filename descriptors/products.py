@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +19,8 @@ from stp.descriptors.instructions import CONNECTIONS, Coupling, Instruction, nor
 from stp.descriptors.irreps import Irreps, IrrepsLike
 from stp.polynomial import Descriptor
 
-Degrees: TypeAlias = tuple[int, int, int]
-Coefficients: TypeAlias = Mapping[Degrees, NDArray[np.float64]]
+type Degrees = tuple[int, int, int]
+type Coefficients = Mapping[Degrees, NDArray[np.float64]]
 
 
 def tensor_product(

@@ -13,7 +13,7 @@ import operator
 import string
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,7 +29,6 @@ from stp.runtime.runners import LibraryRunner
 
 ROW, MODES = "Z", string.ascii_letters  # subscripts
 TYPICAL_ROWS = 1024  # for choosing an order of products
-Item = TypeVar("Item")
 
 
 class Factor(NamedTuple):
@@ -225,7 +224,7 @@ def _stored(tensor: Tensor) -> Tensor:
     return tensor.as_strided(tensor.shape, tensor.stride())
 
 
-def _padded(lists: Sequence[Sequence[Item]], filler: Item) -> list[list[Item]]:
+def _padded[Item](lists: Sequence[Sequence[Item]], filler: Item) -> list[list[Item]]:
     length = max(1, *map(len, lists))
     return [[*items, *[filler] * (length - len(items))] for items in lists]
 

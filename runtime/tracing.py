@@ -7,26 +7,25 @@ import traceback
 import types
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 current_device_index = torch._C._accelerator_getDeviceIndex
 _modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._is_torch_function_mode_enabled
 _transformed, _scripted = torch._C._are_functorch_transforms_active, torch._C._is_tracing
 
 
-def constant_when_traced(function: Function) -> Function:
+def constant_when_traced[Function: Callable[..., Any]](function: Function) -> Function:
     """As `torch.compiler.assume_constant_result`, which takes a second to import."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
-def never_compiled(function: Function) -> Function:
+def never_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """As `torch.compiler.disable`, for a function that only torch calls, and at no cost to import or to call."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP

@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-__version__ = "0.5.1"
+__version__ = "0.6.0"
 
 _MODULES = {
     "codegen.device": ["Device"],

@@ -81,7 +81,8 @@ def _cut_path(d: Product, path: Path, sizes: Sizes, firsts: Sequence[Sequence[in
     free = [mode for mode in sizes if mode not in summed]
     counts = {mode: extent // sizes[mode] if mode in sizes else 1 for mode, extent in d.extents(path).items()}
     blocks, nonzero = _blocks(d, path, sizes)
-    for block, *rest in itertools.product(np.argwhere(nonzero).tolist(), *(range(counts[mode]) for mode in free)):
+    copies = itertools.product(*(range(counts[mode]) for mode in free))
+    for block, rest in itertools.product(np.argwhere(nonzero).tolist(), copies):
         at = dict(zip([*summed, *free], [*block, *rest], strict=True))
         indices = []
         for modes, first, segment in zip(d.subscripts.operands, firsts, path.indices, strict=True):

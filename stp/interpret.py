@@ -29,8 +29,8 @@ def interpret(
         for factor in term.factors:
             product = product * arrays[factor.buffer][:, factor.positions(term.extents)]
         row = rows(program.outputs[term.output.buffer]).reshape(-1, *[1] * len(term.extents))
-        where = np.broadcast_arrays(row, term.output.positions(term.extents), product)[:2]
-        np.add.at(outputs[term.output.buffer], tuple(where), product)
+        where = tuple(np.broadcast_to(index, product.shape) for index in (row, term.output.positions(term.extents)))
+        np.add.at(outputs[term.output.buffer], where, product)
     return outputs
 
 

@@ -27,7 +27,8 @@ def checkout(tmp_path):
     copy = tmp_path / "a checkout"
     for folder in (*FOLDERS, "scripts"):
         shutil.copytree(ROOT / folder, copy / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "constraints.txt", "requirements-models.txt", "README.md", "LICENSE"):
+    settings = ".python-version", "pyproject.toml", "constraints.txt", "requirements-models.txt"
+    for name in (*settings, "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
     return copy
 
@@ -95,7 +96,7 @@ def test_an_old_or_missing_python_gets_a_clear_message(script, checkout, tmp_pat
     old = stand_in(tmp_path, '[ "$1" = --version ] && echo Python 3.9.2')
     for python, found in ((old, "Python 3.9.2"), (str(tmp_path / "absent"), "not a working Python")):
         output = run(checkout / "scripts" / script, cwd=tmp_path, status=1, PYTHON=python)
-        assert f"needs Python 3.11 or newer, but {python} is {found}" in output
+        assert f"needs Python 3.14 or newer, but {python} is {found}" in output
     assert not (checkout / ".venv").exists()
 
 

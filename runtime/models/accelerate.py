@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,20 +14,18 @@ from stp.codegen.planner import BACKENDS
 from stp.runtime.compiled import Compiled
 from stp.runtime.models.replacement import Replacement, has_forward_of, packages, replacement_of
 
-Model = TypeVar("Model", bound=nn.Module)
-
 # For each package, the file beside this one whose `REPLACEMENTS` maps names of its classes to their replacements.
 ADAPTERS = {"allegro": "allegro", "e3nn": "generic", "mace": "mace", "nequip": "nequip", "sevenn": "sevennet"}
 _REASON = "_left_by_stp"
 
 
-def accelerate(model: Model, backend: str = "auto") -> Model:
+def accelerate[Model: nn.Module](model: Model, backend: str = "auto") -> Model:
     """Make the model compute with stp, in place, and return it. Its parameters and its `state_dict` do not change."""
     _accelerate(_checked(model), choose("backend", backend, BACKENDS))
     return model
 
 
-def restore(model: Model) -> Model:
+def restore[Model: nn.Module](model: Model) -> Model:
     """Undo `accelerate`, in place, and return the model."""
     for module in _checked(model).modules():
         _remove(module)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +13,6 @@ from torch import Tensor
 from stp.runtime.convolution import Graph
 from stp.runtime.indices import RowIndex, prepare_index
 from stp.runtime.models.replacement import Draw, Replacement, is_plain
-
-Made = TypeVar("Made")
 
 _MADE: ContextVar[dict[Any, Any] | None] = ContextVar("made", default=None)
 _NOT_ONE_HOT = "stp: the species are not one-hot. Let that tensor require a gradient, which selects the general product"
@@ -48,7 +46,7 @@ def remembering() -> Iterator[None]:
         _MADE.reset(token)
 
 
-def once(make: Callable[..., Made], tensor: Tensor, *options: int) -> Made:
+def once[Made](make: Callable[..., Made], tensor: Tensor, *options: int) -> Made:
     """`make(tensor, *options)`, remembered until the surrounding `Scope` ends if there is one."""
     made = None if torch.compiler.is_dynamo_compiling() else _MADE.get()
     if made is None:
